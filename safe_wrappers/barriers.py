@@ -1,0 +1,69 @@
+"""The two barriers, as formulas that give the rows A u ≤ b for one state."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .systems import Model
+
+
+class Barrier(Protocol):
+    def rows(self, model: Model, degrees: tuple[int, ...], x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        """A and b at x, where h is h0(x) less any room that the caller wants kept."""
+
+
+def default_rate(dt: float) -> float:
+    """How fast a margin may shrink, per second.
+
+    Past about 0.5/dt a chain of two gains overshoots at the samples. At small steps that rate would leave
+    all the braking to the guard, so it grows only as 1/√dt, down to a time constant of ten steps.
+    """
+    return min(max(1 / math.sqrt(dt), 0.1 / dt), 0.5 / dt)
+
+
+@dataclass(frozen=True)
+class ChainedBarrier:
+    """ψ₀ = h and ψᵢ = ψ̇ᵢ₋₁ + αᵢψᵢ₋₁ until the action appears; the row is ψ ≥ 0 for the last of them."""
+
+    alpha: tuple[float, ...]
+
+    def rows(self, model: Model, degrees: tuple[int, ...], x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        A, b = torch.zeros(model.k, model.m), torch.zeros(model.k)
+        margin, along_f = model.h0, [h]
+        for degree in range(1, max(degrees) + 1):
+            drift, along_g = model.rates(margin, x)
+            along_f.append(drift)
+            # ψ = ∏(d/dt + αᵢ) h, so the polynomial's coefficients weigh the derivatives of h.
+            weights = torch.tensor(np.poly(-np.array(self.alpha[:degree]))[::-1].tolist())
+            ends_here = torch.tensor([each == degree for each in degrees])
+            A = torch.where(ends_here[:, None], -along_g, A)
+            b = torch.where(ends_here, weights @ torch.stack(along_f), b)
+            margin = model.drift_rate(margin)
+        return A, b
+
+
+@dataclass(frozen=True)
+class ScaledBarrier:
+    """B = s/h with s = 1 + δ·tanh(κq) and q = ∇h·f; the row is Ḃ ≤ γB.
+
+    Multiplied by h², that is h·ṡ − s·ḣ ≤ γ·s·h, which has no pole and so needs no ε. With |h| as the first
+    factor it also holds outside the safe set, where it asks s·h to rise to zero at the rate γ.
+    """
+
+    gamma: float
+    delta: float
+    kappa: float | None
+
+    def rows(self, model: Model, degrees: tuple[int, ...], x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        q, h_along_g = model.rates(model.h0, x)
+        q_along_f, q_along_g = model.rates(model.drift_rate(model.h0), x)
+        kappa = 1 / (self.gamma * h.abs() + 1e-100) if self.kappa is None else self.kappa
+        squashed = torch.tanh((kappa * q).clamp(-10, 10))  # unclamped, sech² rounds to 0 and the row is lost
+        s = 1 + self.delta * squashed
+        slope = (h.abs() + 1e-100) * kappa * self.delta * (1 - squashed**2)
+        A = slope[:, None] * q_along_g - s[:, None] * h_along_g
+        return A, s * (self.gamma * h + q) - slope * q_along_f

@@ -1,0 +1,85 @@
+"""The backup controller that is derived from the model: stop whatever can reach a margin."""
+
+import torch
+from torch import Tensor
+
+from ..systems import Model
+from ..systems.model import finite_or
+from ..systems.structure import Structure
+
+
+def stopping_action(model: Model, structure: Structure, x: Tensor, authority: Tensor, lookahead: Tensor) -> Tensor:
+    """A stateless feedback that brings the system to rest.
+
+    It starts from the action that best holds the state still. Each further stage looks at the motion that
+    no earlier stage can touch (for a mechanical system: the velocities), predicts it `lookahead` seconds
+    on, and changes the action as little as it takes to cancel it.
+
+    Args:
+        authority: The share of the action bounds that it may use.
+    """
+    low, high = model.low(x), model.high(x)
+    idle = torch.zeros(model.m).clamp(low, high)
+    low, high = idle + authority * (low - idle), idle + authority * (high - idle)
+
+    relevant = torch.tensor(structure.relevant.tolist())[:, None]
+    motion = torch.where(relevant, torch.cat([model.f(x)[:, None], model.g(x)], dim=1), 0.0)
+    hold = action = _bounded_least_squares(motion, motion, idle, low, high, damping=1e-12)
+
+    jacobian = finite_or(model.jacobian(lambda state: model.velocity(state, hold), x), 0.0)
+    # An entry that decays quickly moves less far than its rate suggests: by (1 − e⁻ᶻ)/z.
+    decay = -lookahead * jacobian.diagonal()
+    duration = lookahead * torch.where(decay > 1e-6, (1 - torch.exp(-decay)) / decay, 1.0)
+    spread = torch.where(relevant, jacobian * duration, 0.0)
+
+    touched: list[Tensor] = []
+    for _ in range(max(2, *structure.degrees) - 1):
+        for column in motion[:, 1:].T:
+            touched.append(_unit(_without(touched, column[:, None])[:, 0], column))
+        motion = motion + spread @ motion
+        action = _bounded_least_squares(_without(touched, motion), motion, action, low, high, damping=1e-6)
+    return action
+
+
+def _without(basis: list[Tensor], columns: Tensor) -> Tensor:
+    for unit in basis:
+        columns = columns - unit[:, None] * (unit @ columns)
+    return columns
+
+
+def _unit(remainder: Tensor, column: Tensor) -> Tensor:
+    """The remainder's direction, or zero if it is only what rounding left of the column."""
+    squares = remainder @ remainder
+    return remainder * torch.where(squares > 1e-16 * (column @ column), squares.rsqrt(), 0.0)
+
+
+def _bounded_least_squares(
+    motion: Tensor, whole: Tensor, start: Tensor, low: Tensor, high: Tensor, damping: float
+) -> Tensor:
+    """Near `start`, the u within the bounds that minimises ‖motion · (1, u)‖.
+
+    Damping is relative to each column, so that the answer does not depend on an input's units. Columns
+    that are mere rounding beside those of `whole` leave their input alone.
+    """
+    gains = motion[:, 1:]
+    floor = 1e-18 * (whole[:, 1:] ** 2).sum(dim=0) + 1e-200
+    curvature = gains.T @ gains + torch.diag(damping * (gains**2).sum(dim=0) + floor)
+    descent = -gains.T @ (motion[:, 0] + gains @ start)
+
+    action = (start + _inverse(curvature) @ descent).clamp(low, high)
+    # Clipping ignores how the inputs are coupled; coordinate descent mends that.
+    for _ in range(2 if len(start) > 1 else 0):
+        for j in range(len(start)):
+            move = (descent[j] - curvature[j] @ (action - start)) * curvature[j, j].reciprocal()
+            action = torch.cat([action[:j], (action[j] + move).clamp(low[j], high[j])[None], action[j + 1 :]])
+    return action
+
+
+def _inverse(matrix: Tensor) -> Tensor:
+    """Gauss–Jordan elimination. The matrix is positive definite, so it needs no pivoting and no branches."""
+    size = len(matrix)
+    table = torch.cat([matrix, torch.eye(size)], dim=1)
+    for j, is_pivot in enumerate(torch.eye(size, dtype=torch.bool)):
+        pivot = table[j] / table[j, j]
+        table = torch.where(is_pivot[:, None], pivot, table - table[:, j, None] * pivot)
+    return table[:, size:]

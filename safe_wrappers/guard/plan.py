@@ -1,0 +1,147 @@
+"""Following a plan (hold an action, then the backup) piece by piece, until it is certified or fails."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..systems import Model
+from ..systems.integrator import flow, next_piece
+from ..systems.model import Record
+from ..systems.structure import Structure
+from .backup import stopping_action
+from .kernels import CERTIFIED, FAILED, HEADER
+from .margins import ROUNDING, Margins, could_reach_zero, lowest_between
+
+SMALLEST_PIECE = 2.0**-10
+SMALLEST_SEARCH_PIECE = 2.0**-5  # for obstacles that neither end of a piece can see
+AT_REST = 1e-12  # travel in one step, relative to an entry's magnitude
+
+
+@dataclass(frozen=True)
+class Plan(Record):
+    """One rollout in progress. `kernels` fills and reads these fields by position.
+
+    A margin's clearance is its value in units of its room for rounding.
+    """
+
+    verdict: Tensor  # zero while it runs
+    hold: Tensor  # steps for which `action` is held before the backup takes over
+    cushion: Tensor  # clearance that the held action must keep, or at least not wear down further
+    authority: Tensor
+    lookahead: Tensor
+    steps: Tensor
+    elapsed: Tensor  # share of the current step
+    piece: Tensor
+    slowest: Tensor  # least squared travel per step so far under the backup
+    watched: Tensor  # steps since the outcome was last in doubt
+    action: Tensor
+    first_action: Tensor
+    state: Tensor
+    magnitudes: Tensor
+    floor: Tensor  # least clearance allowed
+    lowest: Tensor  # least clearance seen
+    before: Tensor  # the margins at the two ends of the latest piece
+    after: Tensor
+
+    @staticmethod
+    def shapes(model: Model) -> list[tuple[int, ...]]:
+        return [*[()] * HEADER, *[(model.m,)] * 2, *[(model.n,)] * 2, *[(model.k,)] * 4]
+
+
+@dataclass(frozen=True)
+class FollowPlan:
+    """The formula that takes a plan one piece further.
+
+    Attributes:
+        horizon: Steps for which motion that does not stop is watched.
+        accepts_drift: Whether the horizon also ends the watch while the backup is losing ground on a margin.
+    """
+
+    structure: Structure
+    horizon: int
+    accepts_drift: bool
+
+    def __call__(self, model: Model, row: Tensor) -> Tensor:
+        plan = Plan.unpack(row, Plan.shapes(model))
+        x, u = plan.state, self._action(model, plan)
+        start = Margins.at(model, x, plan.magnitudes)
+        if model.step is None:
+            piece = flow(model, x, u, plan.piece * model.dt)
+            state, error, accurate = piece.end, piece.error, piece.accurate
+        else:
+            state, error, accurate = model.step(x, u), torch.zeros_like(x), torch.tensor(True)
+        end = Margins.at(model, state, plan.magnitudes)
+
+        early, late = start.values / start.room, end.values / end.room
+        clearance = torch.minimum(early, late)
+        cushioned = (plan.steps >= plan.hold) | (late >= torch.minimum(early, plan.cushion)).all()
+        holds = (clearance >= plan.floor).all() & cushioned
+        dips = hidden = torch.tensor(False)
+        if model.step is None:
+            changes = (plan.piece * model.dt * side for side in (piece.start_velocity, piece.end_velocity))
+            lowest = lowest_between(start.values, start.rates(next(changes)), end.values, end.rates(next(changes)))
+            # Half the floor, so that a margin that runs along its floor is not subdivided for ever.
+            dips = ~(lowest >= plan.floor / 2 * end.room).all()
+            reads = torch.tensor(self.structure.reads.astype(float).tolist())
+            hidden = could_reach_zero(start, end, state - x, reads).any() & (plan.piece > SMALLEST_SEARCH_PIECE)
+        retry = (~accurate | (holds & (dips | hidden))) & (plan.piece > SMALLEST_PIECE)
+        failed = ~retry & (~holds | dips)
+
+        elapsed, next_size = next_piece(plan.elapsed, plan.piece, retry | failed)
+        step_ends = elapsed == 1
+        on_backup = step_ends & (plan.steps >= plan.hold)
+        verdict, slowest, watched = self._judge(plan, (state - x) / plan.piece, end, clearance)
+        return replace(
+            plan,
+            verdict=torch.where(failed, FAILED, torch.where(on_backup, verdict, 0.0)),
+            steps=plan.steps + step_ends,
+            elapsed=torch.where(step_ends, 0.0, elapsed),
+            piece=torch.where(failed, plan.piece, next_size),
+            slowest=torch.where(on_backup, slowest, plan.slowest),
+            watched=torch.where(on_backup, watched, plan.watched),
+            action=u,
+            first_action=torch.where(plan.steps == 0, u, plan.first_action),
+            state=torch.where(retry, x, state),
+            magnitudes=plan.magnitudes + torch.where(retry, 0.0, error * (1 / ROUNDING)),
+            lowest=torch.where(retry, plan.lowest, torch.minimum(plan.lowest, clearance)),
+            before=start.values,
+            after=end.values,
+        ).pack()
+
+    def _action(self, model: Model, plan: Plan) -> Tensor:
+        x = plan.state
+        if model.backup is None:
+            backup = stopping_action(model, self.structure, x, plan.authority, plan.lookahead)
+        else:
+            backup = model.backup(x)
+        chosen = torch.where(plan.steps < plan.hold, plan.action, backup).clamp(model.low(x), model.high(x))
+        return torch.where(plan.elapsed == 0, chosen, plan.action)
+
+    def _judge(self, plan: Plan, travel: Tensor, end: Margins, clearance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """After a safe step under the backup: the verdict, and the new `slowest` and `watched`.
+
+        Rest is certified. Otherwise the horizon starts over for as long as the steered entries are still
+        slowing down or taking a margin to a new low, so a long brake or a slow fall is followed to its end.
+        """
+        moving = ~(travel.abs() <= AT_REST * plan.magnitudes)
+        steered = torch.tensor(self.structure.steered.tolist())
+        own_travel = torch.where(steered, travel, 0.0)
+        speed, fall = own_travel @ own_travel, end.rates(own_travel)
+        in_doubt = speed < plan.slowest * (1 - 1e-9)
+        if not self.accepts_drift:
+            in_doubt = in_doubt | ((fall < 0) & (clearance < plan.lowest)).any()
+        watched = torch.where(in_doubt & (moving & steered).any(), 0.0, plan.watched + 1)
+
+        # A decay that takes thousands of steps is extrapolated, with a factor of two to spare.
+        patience = max(1000, 10 * self.horizon)
+        steps_left = 1 / (1 - (speed / plan.slowest).sqrt()).clamp(min=1e-6)
+        settles = (plan.steps >= patience) & (end.values + 2 * steps_left * fall > 0).all()
+
+        certified = ~moving.any() | (watched >= self.horizon) | settles
+        verdict = torch.where(certified, CERTIFIED, torch.where(plan.steps >= 20 * patience, FAILED, 0.0))
+        return verdict, torch.minimum(plan.slowest, speed), watched
+
+    def size(self, model: Model) -> int:
+        return sum(math.prod(shape) for shape in Plan.shapes(model))

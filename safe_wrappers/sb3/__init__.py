@@ -1,0 +1,8 @@
+"""Safety filters for Stable-Baselines3."""
+
+from .callback import SafetyLogger
+from .native import NativeVecEnv
+from .policy import SafePolicy
+from .vec_env import VecSafeAction
+
+__all__ = ["NativeVecEnv", "SafePolicy", "SafetyLogger", "VecSafeAction"]

@@ -1,0 +1,84 @@
+"""A Gymnasium vector environment as SB3 wants it."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from numpy.typing import NDArray
+from stable_baselines3.common.vec_env import VecEnv
+
+
+class NativeVecEnv(VecEnv):
+    """Lets SB3 train on an environment that steps its whole batch at once, which `DummyVecEnv` cannot.
+
+    Args:
+        envs: In same-step auto-reset mode, which is SB3's.
+        info_keys: The entries of `info` to pass on; by default, all. Splitting them up takes time.
+    """
+
+    def __init__(self, envs: VectorEnv[Any, Any, Any], *, info_keys: tuple[str, ...] | None = None) -> None:
+        if envs.metadata.get("autoreset_mode") != AutoresetMode.SAME_STEP:
+            raise ValueError("SB3 resets in the step that ends an episode. Make the envs with autoreset_mode='SameStep'.")
+        self.envs, self._info_keys = envs, info_keys
+        super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
+
+    def reset(self) -> Any:
+        observations, info = self.envs.reset(seed=self._seeds[0], options=self._options[0] or None)
+        self._reset_seeds()
+        self._reset_options()
+        self.reset_infos = self._split(info)
+        return observations
+
+    def step_async(self, actions: NDArray[Any]) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> Any:
+        observations, rewards, terminated, truncated, info = self.envs.step(self._actions)
+        dones, infos = terminated | truncated, self._split(info)
+        for i in np.flatnonzero(dones).tolist():
+            self.reset_infos[i] = infos[i]
+            infos[i] = self._split(info["final_info"], slice(i, i + 1))[0]
+            infos[i]["terminal_observation"] = info["final_obs"][i]
+            infos[i]["TimeLimit.truncated"] = not terminated[i]
+        return observations, rewards.astype(np.float32), dones, infos
+
+    def _split(self, info: dict[str, Any], rows: slice = slice(None)) -> list[dict[str, Any]]:
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)[rows]]
+        for key in self._info_keys or [key for key in info if f"_{key}" in info and not key.startswith("final_")]:
+            if key in info:
+                column = info[key]
+                column = self._split(column, rows) if isinstance(column, dict) else column[rows]
+                values = column.tolist() if getattr(column, "ndim", 0) == 1 else column
+                for each, value, reported in zip(infos, values, info[f"_{key}"][rows].tolist(), strict=True):
+                    if reported:
+                        each[key] = value
+        return infos
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def get_images(self) -> Any:
+        return self.envs.render()
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [getattr(self.envs.unwrapped, attr_name)] * len(list(self._get_indices(indices)))
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        setattr(self._whole(indices), attr_name, value)
+
+    def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> list[Any]:
+        return [getattr(self._whole(indices), method_name)(*args, **kwargs)] * self.num_envs
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        env: Any = self.envs
+        while not isinstance(env, wrapper_class) and env is not env.unwrapped:
+            env = env.env
+        return [isinstance(env, wrapper_class)] * len(list(self._get_indices(indices)))
+
+    def _whole(self, indices: Any) -> Any:
+        if indices is not None:
+            raise ValueError(
+                "A native vector environment has no separate environments to address. Leave indices out; for "
+                "recoverable starts, wrap it in sw.vector.SafeAction instead."
+            )
+        return self.envs

@@ -1,0 +1,76 @@
+"""What it takes to run formulas: the interface that the compiled and the torch backend share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from .._arrays import Floats
+from . import kernels
+from .model import Formula, Model
+
+T = TypeVar("T")
+
+
+class Routine(ABC):
+    """A formula that is ready to run over the rows of a table, from Python or from a numba kernel.
+
+    Attributes:
+        width: Entries in each row of the result.
+        handle: What `kernels.run` needs to call it.
+    """
+
+    width: int
+    handle: tuple[int, int]
+    repeats: bool
+    backend: "Backend"
+
+    def __call__(self, table: Floats) -> Floats:
+        """Run on a contiguous (batch, entries) table. A repeating routine works in place."""
+        result = table if self.repeats else np.empty((len(table), self.width))
+        try:
+            kernels.run_from_python(*self.handle, table, result)
+        except kernels.RoutineFailed:
+            raise self.backend.failure from None
+        return result
+
+    @abstractmethod
+    def differentiable(self, table: Tensor) -> Tensor:
+        """The same result, with gradients to the table and to the model's parameters."""
+
+
+class Backend(ABC):
+    """Turns formulas into routines, and remembers whatever has been built for one model."""
+
+    failure: BaseException = RuntimeError("The model was interrupted.")
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._built: dict[Hashable, Any] = {}
+
+    def routine(self, formula: Formula, entries: int, *, repeats: bool = False) -> Routine:
+        """With `repeats`, the formula is applied to each row again and again until its first entry is set."""
+        return self.once(formula, lambda: self._build(formula, entries, repeats))
+
+    def once(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self._built:
+            self._built[key] = build()
+        result: T = self._built[key]
+        return result
+
+    @abstractmethod
+    def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine: ...
+
+    @abstractmethod
+    def sample(self, formula: Formula, table: Floats) -> Floats:
+        """Run a formula that is needed only once, and so is not worth compiling."""
+
+    @abstractmethod
+    def refresh(self) -> bool:
+        """Take in changes to the model's tensors. False means that the backend must be built anew."""
+
+    @abstractmethod
+    def is_trainable(self) -> bool:
+        """Whether the model may hold a tensor that requires a gradient."""

@@ -1,0 +1,6 @@
+"""From torch code to machine code: trace into a CasADi scalar graph, differentiate there, emit with LLVM."""
+
+from .backend import CompiledBackend
+from .symbolic import Untraceable
+
+__all__ = ["CompiledBackend", "Untraceable"]

@@ -1,0 +1,131 @@
+"""The backend that traces the user's functions once, and compiles each formula around them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import casadi as ca
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..._arrays import Floats, to_floats
+from ..backend import Backend, Routine
+from ..model import Formula, Model, StateFunction
+from .codegen import MachineCode
+from .parameters import Parameters
+from .symbolic import SX, Symbolic, Untraceable
+from .tracer import Tracer
+
+
+class CompiledBackend(Backend):
+    """Raises `Untraceable` unless the graph agrees with the user's functions at the example states."""
+
+    def __init__(self, model: Model, examples: Tensor, varying: set[int]) -> None:
+        super().__init__(model)
+        self.parameters = Parameters(varying)
+        actions = torch.linspace(-0.4, 0.3, len(examples) * model.m, dtype=torch.float64).reshape(-1, model.m)
+        names = [name for name in ("f", "g", "h0", "low", "high", "step", "backup") if getattr(model, name)]
+        arguments = {name: (examples, actions) if name == "step" else (examples,) for name in names}
+
+        traces = {name: self._trace_function(name, *arguments[name]) for name in names}
+        self.symbols = self.parameters.symbols()
+        self.parameters.refresh()
+        self._graphs = {name: ca.Function(name, [self.symbols, *inputs], [out]) for name, (inputs, out) in traces.items()}
+        self._shapes = {name: self._verify(name, *arguments[name]) for name in names}
+
+    def _trace_function(self, name: str, *examples: Tensor) -> tuple[list[SX], SX]:
+        inputs = [(ca.SX.sym("x", example.shape[1]), example[0].clone()) for example in examples]
+        try:
+            result = Tracer(self.parameters.capture).trace(getattr(self.model, name), *inputs)
+        except Exception as error:  # the function has run in torch already, so the failure is the tracer's
+            raise Untraceable(f"in {name}, {error}") from error
+        return [symbols for symbols, _ in inputs], result
+
+    @torch.no_grad()
+    def _verify(self, name: str, *examples: Tensor) -> torch.Size:
+        expected = torch.stack([getattr(self.model, name)(*row) for row in zip(*examples, strict=True)])
+        traced = self._evaluate(self._graphs[name], *(example.numpy() for example in examples))
+        if not np.allclose(traced, expected.reshape(traced.shape), rtol=1e-7, atol=1e-10, equal_nan=True):
+            raise Untraceable(f"the trace of {name} does not give its values")
+        return expected.shape[1:]
+
+    def _evaluate(self, graph: Any, *tables: Floats) -> Floats:
+        values = self.parameters.values[: self.symbols.numel()]
+        return np.array(graph.map(len(tables[0]))(values, *(table.T for table in tables))).T
+
+    def _trace_formula(self, formula: Formula, entries: int) -> tuple[SX, SX]:
+        tracer = Tracer(lambda tensor: None)
+
+        def replay(name: str, *arguments: Tensor) -> Tensor:
+            result = self._graphs[name](self.symbols, *(tracer.symbols(value).column() for value in arguments))
+            return tracer.tensor(result, torch.zeros(self._shapes[name]))
+
+        def derivative(function: StateFunction, x: Tensor, directions: Tensor) -> Tensor:
+            point = ca.SX.sym("z", len(x))
+            values = tracer.symbols(function(tracer.tensor(point, x))).column()
+            along = tracer.symbols(directions).matrix()
+            # A Jacobian uses sparsity, and pays when there are as many directions as entries.
+            rates = ca.jacobian(values, point) @ along if along.is_square() else ca.jtimes(values, point, along)
+            rates = ca.substitute(rates, point, tracer.symbols(x).column())
+            return tracer.tensor(Symbolic.from_matrix(rates).column(), torch.zeros(rates.shape))
+
+        functions: dict[str, Callable[..., Tensor]] = {name: partial(replay, name) for name in self._graphs}
+        model = replace(self.model, derivative=derivative, **functions)  # type: ignore[arg-type]
+        row = ca.SX.sym("row", entries)
+        return row, tracer.trace(partial(formula, model), (row, torch.zeros(entries)))
+
+    def sample(self, formula: Formula, table: Floats) -> Floats:
+        row, result = self._trace_formula(formula, table.shape[1])
+        return self._evaluate(ca.Function("sample", [self.symbols, row], [result]), table)
+
+    def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine:
+        return _CompiledRoutine(self, *self._trace_formula(formula, entries), repeats)
+
+    def refresh(self) -> bool:
+        return self.parameters.refresh()
+
+    def is_trainable(self) -> bool:
+        return bool(self.parameters.trainable())
+
+
+class _CompiledRoutine(Routine):
+    backend: CompiledBackend
+
+    def __init__(self, backend: CompiledBackend, row: SX, result: SX, repeats: bool = False) -> None:
+        self.backend, self.repeats, self.width = backend, repeats, result.numel()
+        self._row, self._result = row, ca.cse(result)
+        self._code = MachineCode(ca.Function("routine", [backend.symbols, row], [ca.densify(self._result)]), repeats)
+        self.handle = (self._code.address, backend.parameters.values.ctypes.data)
+
+    def differentiable(self, table: Tensor) -> Tensor:
+        trainable = self.backend.parameters.trainable()
+        result: Tensor = _Apply.apply(self, [span for _, span in trainable], table, *(t for t, _ in trainable))
+        return result
+
+    @cached_property
+    def transposed(self) -> "_CompiledRoutine":
+        """(row, gradient of the result) → (gradient of the row, gradient of the parameters)."""
+        incoming = ca.SX.sym("incoming", self.width)
+        gradients = ca.jtimes(self._result, ca.vertcat(self._row, self.backend.symbols), incoming, True)
+        return _CompiledRoutine(self.backend, ca.vertcat(self._row, incoming), gradients)
+
+
+class _Apply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, routine: _CompiledRoutine, spans: list[slice], table: Tensor, *trainable: Tensor) -> Tensor:
+        ctx.routine, ctx.spans = routine, spans
+        ctx.save_for_backward(table, *trainable)  # so that torch objects if they change before the backward pass
+        return torch.from_numpy(routine(to_floats(table)))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        table, *trainable = ctx.saved_tensors
+        gradients = torch.from_numpy(ctx.routine.transposed(to_floats(torch.cat([table, incoming], dim=1))))
+        gradients = gradients.nan_to_num(0.0, 0.0, 0.0)  # where no derivative exists, as at a disc's centre
+        totals = gradients[:, table.shape[1] :].sum(dim=0)
+        to_parameters = (totals[span].reshape(t.shape).to(t) for span, t in zip(ctx.spans, trainable, strict=True))
+        return None, None, gradients[:, : table.shape[1]], *to_parameters

@@ -1,0 +1,69 @@
+"""The model as formulas see it, and the records that formulas pass around.
+
+A formula is a plain torch function of a `Model` and one flat float64 vector, with no Python branch on a
+tensor's value. A backend either compiles it or maps it over a batch in torch, so it is written once.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+StateFunction: TypeAlias = Callable[[Tensor], Tensor]
+Formula: TypeAlias = Callable[["Model", Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Model:
+    """ẋ = f(x) + g(x)u with n state entries, m inputs and k margins.
+
+    `derivative(function, x, directions)` is the Jacobian of `function` at x times a matrix of directions.
+    """
+
+    n: int
+    m: int
+    k: int
+    dt: float
+    f: StateFunction
+    g: StateFunction
+    h0: StateFunction
+    low: StateFunction
+    high: StateFunction
+    step: Callable[[Tensor, Tensor], Tensor] | None
+    backup: StateFunction | None
+    derivative: Callable[[StateFunction, Tensor, Tensor], Tensor]
+
+    def velocity(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.f(x) + self.g(x) @ u
+
+    def jacobian(self, function: StateFunction, x: Tensor) -> Tensor:
+        return self.derivative(function, x, torch.eye(self.n))
+
+    def drift_rate(self, function: StateFunction) -> StateFunction:
+        """The Lie derivative of a function along f."""
+        return lambda x: self.derivative(function, x, self.f(x)[:, None])[:, 0]
+
+    def rates(self, function: StateFunction, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The Lie derivatives of a function along f and along g, at x."""
+        both = self.derivative(function, x, torch.cat([self.f(x)[:, None], self.g(x)], dim=1))
+        return both[:, 0], both[:, 1:]
+
+
+class Record:
+    """A dataclass of tensors that travels as one flat vector."""
+
+    def pack(self) -> Tensor:
+        return torch.cat([getattr(self, field.name).reshape(-1).double() for field in fields(self)])  # type: ignore[arg-type]
+
+    @classmethod
+    def unpack(cls, flat: Tensor, shapes: list[tuple[int, ...]]) -> Self:
+        """Works on a batch too, along the last dimension."""
+        parts = flat.split([math.prod(shape) for shape in shapes], dim=-1)
+        return cls(*(part.reshape((*flat.shape[:-1], *s)) for part, s in zip(parts, shapes, strict=True)))
+
+
+def finite_or(values: Tensor, default: Tensor | float) -> Tensor:
+    return torch.where(values.abs() < math.inf, values, default)

@@ -1,0 +1,170 @@
+"""`System`: the one description of the dynamics and the safe set that everything else works from."""
+
+import math
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import cloudpickle
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from .._arrays import Floats, to_floats
+from ..status import SlowModelWarning
+from .backend import Backend
+from .checks import build_model, check_derivatives, check_duration
+from .compiler import CompiledBackend, Untraceable
+from .eager import TorchBackend
+from .model import StateFunction
+from .structure import find_structure
+
+Bound: TypeAlias = ArrayLike | Tensor | StateFunction | None
+
+MAX_HORIZON_STEPS = 1_000_000
+
+
+class System:
+    """ẋ = f(x) + g(x)u, safe where every entry of h0(x) is at least zero.
+
+    The functions are plain torch code for one state; lambdas and modules both work, and run in float64.
+    They are compiled if they can be. Tensors and parameters that they use are followed as they change in
+    place, while plain Python constants are fixed when the system is built.
+
+    Args:
+        f: (n,) → (n,), the drift.
+        g: (n,) → (n, m), a column per input.
+        h0: (n,) → (k,) or (), the margins, positive where safe.
+        state_dim: n.
+        dt: Seconds for which each action is held.
+        low: Lower action bounds: a number, (m,), or a function of the state. May be infinite. If left
+            out, a wrapper takes them from its environment's action space.
+        high: Upper action bounds, likewise.
+        step: (x, u) → next state, where the simulator is not the flow of the ODE (Euler steps,
+            clipping). Safety is then judged at its samples.
+        backup: x → u, a feedback for the guard to fall back on, where the derived one cannot stop the system.
+        horizon: Seconds for which motion that no action can stop is watched; by default 10 s or 100
+            steps, whichever is longer.
+    """
+
+    def __init__(
+        self,
+        f: StateFunction,
+        g: StateFunction,
+        h0: StateFunction,
+        *,
+        state_dim: int,
+        dt: float,
+        low: Bound = None,
+        high: Bound = None,
+        step: Callable[[Tensor, Tensor], Tensor] | None = None,
+        backup: StateFunction | None = None,
+        horizon: float | None = None,
+    ) -> None:
+        self._given: dict[str, Any] = {
+            **{"f": f, "g": g, "h0": h0, "state_dim": state_dim, "dt": dt, "low": low, "high": high},
+            **{"step": step, "backup": backup, "horizon": horizon},
+        }
+        self._model, self._examples = build_model(self._given)
+        if horizon is not None:
+            check_duration("horizon", horizon)
+        if self.horizon_steps > MAX_HORIZON_STEPS:
+            raise ValueError(
+                f"The horizon is {self.horizon_steps:,} steps of dt={dt}, and the limit is "
+                f"{MAX_HORIZON_STEPS:,}. Pass a shorter horizon=."
+            )
+        self._varying: set[int] = set()
+        self._tightened: dict[bytes, System] = {}
+        self._build()
+
+    f = property(lambda self: self._given["f"])
+    g = property(lambda self: self._given["g"])
+    h0 = property(lambda self: self._given["h0"])
+    low = property(lambda self: self._given["low"])
+    high = property(lambda self: self._given["high"])
+    step = property(lambda self: self._given["step"])
+    backup = property(lambda self: self._given["backup"])
+    horizon = property(lambda self: self._given["horizon"])
+
+    @property
+    def dt(self) -> float:
+        return self._model.dt
+
+    @property
+    def state_dim(self) -> int:
+        return self._model.n
+
+    @property
+    def action_dim(self) -> int:
+        return self._model.m
+
+    @property
+    def relative_degrees(self) -> tuple[int, ...]:
+        """For each margin, how often it is differentiated before an action appears."""
+        return self.structure.degrees
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the model runs as machine code rather than in torch."""
+        return isinstance(self._backend, CompiledBackend)
+
+    @property
+    def horizon_steps(self) -> int:
+        steps = (10.0 if self.horizon is None else self.horizon) / self.dt
+        return max(math.ceil(steps - 1e-9), 100 if self.horizon is None else 1)
+
+    def backend(self) -> Backend:
+        """What runs formulas on this model, brought up to date with its tensors."""
+        if not self._backend.refresh():
+            self._build()
+        return self._backend
+
+    def within(self, low: Floats, high: Floats) -> "System":
+        """This system with its actions kept inside a box as well; itself, if they already are."""
+        if not callable(self.low) and not callable(self.high):
+            state = self._examples[0]
+            own = [to_floats(bound(state)).astype(low.dtype) for bound in (self._model.low, self._model.high)]
+            if (own[0] >= low).all() and (own[1] <= high).all():
+                return self
+        key = np.array([low, high], np.float64).tobytes()
+        if key not in self._tightened:
+            bounds = {
+                "low": partial(_tighter, torch.maximum, self.low, low.tolist()),
+                "high": partial(_tighter, torch.minimum, self.high, high.tolist()),
+            }
+            tightened = self._tightened[key] = System(**self._given | bounds)
+            tightened._tightened[key] = tightened
+        return self._tightened[key]
+
+    def _build(self) -> None:
+        try:
+            self._backend: Backend = CompiledBackend(self._model, self._examples, self._varying)
+        except Untraceable as reason:
+            check_derivatives(self._model, self._examples)
+            warnings.warn(
+                f"This model cannot be compiled: {reason}. It runs in torch, with the same answers but "
+                "thousands of times slower per state.",
+                SlowModelWarning,
+                stacklevel=3,
+            )
+            self._backend = TorchBackend(self._model, self._examples[0])
+        self.structure = find_structure(self._backend)
+
+    def __getstate__(self) -> dict[str, bytes]:
+        # Plain pickle refuses lambdas, and machine code does not travel: keep only what the user gave.
+        return {"arguments": cloudpickle.dumps(self._given)}
+
+    def __setstate__(self, state: dict[str, bytes]) -> None:
+        System.__init__(self, **cloudpickle.loads(state["arguments"]))
+
+    def __repr__(self) -> str:
+        sizes = f"state_dim={self.state_dim}, action_dim={self.action_dim}"
+        return f"System({sizes}, relative_degrees={self.relative_degrees}, dt={self.dt})"
+
+
+def _tighter(pick: Callable[[Tensor, Tensor], Tensor], bound: Bound, limit: list[float], x: Tensor) -> Tensor:
+    if bound is None:
+        return torch.tensor(limit)
+    return pick(torch.as_tensor(bound(x) if callable(bound) else bound), torch.tensor(limit))
