@@ -26,7 +26,7 @@ def memory_size(n: int, m: int, k: int, block: int) -> int:
 
 @kernel
 def filter_step(
-    settings: Ints, dt: float, memory: Floats, states: Floats, actions: Floats, rounds: bool, report: Floats
+    settings: Ints, variants: Floats, memory: Floats, states: Floats, actions: Floats, rounds: bool, report: Floats
 ) -> int:
     """Filter flat arrays of states and actions, the actions in place. Returns the last code, or an error.
 
@@ -34,9 +34,8 @@ def filter_step(
     `report`, unless empty, gets each sample's code and the projection's share of its action.
     """
     mode, block, n, m, k = settings[0], settings[1], settings[2], settings[3], settings[4]
-    build_rows, follow_plans, parameters, horizon, lookaheads = (
-        settings[5], settings[6], settings[7], settings[8], settings[9]
-    )  # fmt: skip
+    build_rows, follow_plans, parameters, horizon = settings[5], settings[6], settings[7], settings[8]
+    backups = matrix(variants, 0, len(variants), 2)
     finite = True
     for i in range(len(states)):
         finite &= math.isfinite(states[i])
@@ -48,7 +47,7 @@ def filter_step(
     batch, width, code = len(states) // n, k * m + k + 2 * m + n, 0
     answer, codes = vector(memory, 0, m), vector(memory, m, block)
     guard_at = m + block * (1 + width)
-    w = workspace(vector(memory, len(memory) - settings[10], settings[10]), k, m)
+    w = workspace(vector(memory, len(memory) - settings[9], settings[9]), k, m)
     for first in range(0, batch, block):
         count = min(block, batch - first)
         x, u = matrix(states, first * n, count, n), matrix(actions, first * m, count, m)
@@ -67,7 +66,7 @@ def filter_step(
 
         plans, notes, candidates, fallbacks, floors = guarding.tables(vector(memory, guard_at, 0), count, n, m, k)
         guard = guarding.Guard(
-            follow_plans, parameters, horizon, lookaheads, dt, x, u, rows, plans, notes, candidates, fallbacks, floors
+            follow_plans, parameters, horizon, backups, x, u, rows, plans, notes, candidates, fallbacks, floors
         )
         if mode == GUARD:
             guarding.check(guard)

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._arrays import Floats, Ints
 from .._jit import announce_compilation, is_cached
 from ..barriers import Barrier
+from ..guard.backup import variants
 from ..guard.margins import Margins, magnitudes
 from ..guard.plan import FollowPlan
 from ..systems import Model, System
@@ -20,8 +21,6 @@ from ..systems.kernels import RoutineFailed
 from ..systems.model import Record
 from ..systems.structure import Structure
 from .kernels import CERTIFY, GUARD, PROJECT, filter_step, memory_size
-
-LOOKAHEADS = 4  # for systems past second order, where no one braking time suits every state
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Program:
         self._memory = np.zeros(memory_size(model.n, model.m, model.k, self._block))
         edges = np.cumsum([0, *map(math.prod, Rows.shapes(model)[:4])]).tolist()
         self.columns = [slice(*pair) for pair in pairwise(edges)]  # of A, b, low and high
-        self._dt, self._atomic = system.dt, system.compiled
+        self._variants, self._atomic = variants(model, system.structure), system.compiled
         self.filtering = self._settings(GUARD if guarded else PROJECT)
 
     @cached_property
@@ -86,7 +85,7 @@ class Program:
         # Compiled code holds the interpreter lock throughout; torch lets other threads in.
         memory = self._memory if self._atomic else np.zeros_like(self._memory)
         try:
-            return filter_step(settings, self._dt, memory, states, actions, rounds, report)
+            return filter_step(settings, self._variants, memory, states, actions, rounds, report)
         except RoutineFailed:
             raise self.backend.failure from None
 
@@ -100,7 +99,6 @@ class Program:
         if mode != PROJECT:
             follow = FollowPlan(system.structure, system.horizon_steps, accepts_drift=system.horizon is not None)
             plans, _ = self.backend.routine(follow, follow.size(model), repeats=True).handle
-        lookaheads = LOOKAHEADS if max(system.relative_degrees) > 2 and system.backup is None else 1
         sizes = (self._block, model.n, model.m, model.k)
-        guarding = (system.horizon_steps, lookaheads, workspace_size(model.k, model.m))
+        guarding = (system.horizon_steps, workspace_size(model.k, model.m))
         return np.array([mode, *sizes, rows, plans, parameters, *guarding])

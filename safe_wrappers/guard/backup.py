@@ -1,14 +1,28 @@
 """The backup controller that is derived from the model: stop whatever can reach a margin."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._arrays import Floats
 from ..systems import Model
 from ..systems.model import finite_or
 from ..systems.structure import Structure
 
 
-def stopping_action(model: Model, structure: Structure, x: Tensor, authority: Tensor, lookahead: Tensor) -> Tensor:
+def variants(model: Model, structure: Structure) -> Floats:
+    """The (lookahead, straight) settings that the guard may choose from, in the order that it tries them."""
+    # Past second order, no one braking time suits every state.
+    steps = (2, 6, 18, 54) if max(structure.degrees) > 2 else (1,)
+    # Braking straight slides along obstacles. Using every input to the full stops sooner, on a curve.
+    styles = (True, False) if model.m > 1 else (False,)
+    settings = np.array([(model.dt * count, straight) for count in steps for straight in styles])
+    return settings if model.backup is None else settings[:1]
+
+
+def stopping_action(
+    model: Model, structure: Structure, x: Tensor, authority: Tensor, lookahead: Tensor, straight: Tensor
+) -> Tensor:
     """A stateless feedback that brings the system to rest.
 
     It starts from the action that best holds the state still. Each further stage looks at the motion that
@@ -17,6 +31,7 @@ def stopping_action(model: Model, structure: Structure, x: Tensor, authority: Te
 
     Args:
         authority: The share of the action bounds that it may use.
+        straight: Whether a change that exceeds the bounds is scaled down as a whole, rather than clipped.
     """
     low, high = model.low(x), model.high(x)
     idle = torch.zeros(model.m).clamp(low, high)
@@ -24,7 +39,7 @@ def stopping_action(model: Model, structure: Structure, x: Tensor, authority: Te
 
     relevant = torch.tensor(structure.relevant.tolist())[:, None]
     motion = torch.where(relevant, torch.cat([model.f(x)[:, None], model.g(x)], dim=1), 0.0)
-    hold = action = _bounded_least_squares(motion, motion, idle, low, high, damping=1e-12)
+    hold = action = _bounded_least_squares(motion, motion, idle, low, high, 1e-12, torch.tensor(False))
 
     jacobian = finite_or(model.jacobian(lambda state: model.velocity(state, hold), x), 0.0)
     # An entry that decays quickly moves less far than its rate suggests: by (1 − e⁻ᶻ)/z.
@@ -37,8 +52,8 @@ def stopping_action(model: Model, structure: Structure, x: Tensor, authority: Te
         for column in motion[:, 1:].T:
             touched.append(_unit(_without(touched, column[:, None])[:, 0], column))
         motion = motion + spread @ motion
-        action = _bounded_least_squares(_without(touched, motion), motion, action, low, high, damping=1e-6)
-    return action
+        action = _bounded_least_squares(_without(touched, motion), motion, action, low, high, 1e-6, straight)
+    return torch.where(action.abs() < 1e-20, 0.0, action)  # smaller actions lose their precision in float32
 
 
 def _without(basis: list[Tensor], columns: Tensor) -> Tensor:
@@ -54,7 +69,7 @@ def _unit(remainder: Tensor, column: Tensor) -> Tensor:
 
 
 def _bounded_least_squares(
-    motion: Tensor, whole: Tensor, start: Tensor, low: Tensor, high: Tensor, damping: float
+    motion: Tensor, whole: Tensor, start: Tensor, low: Tensor, high: Tensor, damping: float, straight: Tensor
 ) -> Tensor:
     """Near `start`, the u within the bounds that minimises ‖motion · (1, u)‖.
 
@@ -66,13 +81,16 @@ def _bounded_least_squares(
     curvature = gains.T @ gains + torch.diag(damping * (gains**2).sum(dim=0) + floor)
     descent = -gains.T @ (motion[:, 0] + gains @ start)
 
-    action = (start + _inverse(curvature) @ descent).clamp(low, high)
-    # Clipping ignores how the inputs are coupled; coordinate descent mends that.
-    for _ in range(2 if len(start) > 1 else 0):
+    change = _inverse(curvature) @ descent
+    action = (start + change).clamp(low, high)
+    if len(start) == 1:
+        return action
+    fits = torch.where(action == start + change, 1.0, (action - start) / change).min()
+    for _ in range(2):  # clipping ignores how the inputs are coupled; coordinate descent mends that
         for j in range(len(start)):
             move = (descent[j] - curvature[j] @ (action - start)) * curvature[j, j].reciprocal()
             action = torch.cat([action[:j], (action[j] + move).clamp(low[j], high[j])[None], action[j + 1 :]])
-    return action
+    return torch.where(straight, start + fits * change, action)
 
 
 def _inverse(matrix: Tensor) -> Tensor:

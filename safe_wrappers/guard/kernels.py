@@ -14,26 +14,25 @@ from .._span_kernels import Matrix, Vector, matrix
 from ..systems.kernels import run
 
 # The scalar fields of `Plan`, in order, and the values of its verdict.
-VERDICT, HOLD, CUSHION, AUTHORITY, LOOKAHEAD, STEPS, ELAPSED, PIECE, SLOWEST, WATCHED, HEADER = range(11)
+VERDICT, HOLD, CUSHION, AUTHORITY, LOOKAHEAD, STRAIGHT, STEPS, ELAPSED, PIECE, SLOWEST, WATCHED, HEADER = range(12)
 RUNNING, CERTIFIED, FAILED = 0.0, 1.0, -1.0
 
 # The columns of a sample's notes, and the values of its outcome.
-OUTCOME, SHARE, PASSED, SURVIVAL, MARGIN, NOTES = range(6)
+OUTCOME, SHARE, PASSED, VARIANT, SURVIVAL, MARGIN, NOTES = range(7)
 PENDING, ACCEPTED, RECOVERABLE, LOST = 0.0, 1.0, 2.0, 3.0
 
 RESERVE = 0.99
 """A proposal must leave the backup a little authority unused, to win back what rounding takes."""
-BISECTIONS = 8
+BISECTIONS = 7
 
 
 class Guard(NamedTuple):
-    """A row per sample in every table. A row of `limits` ends with low, high and the magnitudes."""
+    """The tables from `states` on have a row per sample. A row of `limits` ends with low, high and the magnitudes."""
 
     routine: int
     parameters: int
     horizon: int
-    lookaheads: int  # how many the backup may choose from
-    dt: float
+    variants: Matrix  # of the backup; a state is recoverable if any of them is certified
     states: Matrix
     proposals: Matrix
     limits: Matrix
@@ -65,14 +64,18 @@ def tables(memory: Vector, count: int, n: int, m: int, k: int) -> tuple[Matrix, 
 
 @helper
 def _follow(guard: Guard, outcome: float, hold: float, cushion: float, authority: float, choice: int) -> None:
-    """Follow the candidate of each sample with this outcome, unless it has passed, and mark those that pass."""
+    """Follow the candidate of each sample with this outcome, unless it has passed, and mark those that pass.
+
+    A sample that is known to be recoverable keeps the variant of the backup that showed it.
+    """
     n, m, k = len(guard.states[0]), len(guard.proposals[0]), len(guard.floors[0])
-    lookahead = guard.dt if guard.lookaheads == 1 else guard.dt * 2.0 * 3.0 ** float(choice)
     for s in range(len(guard.notes)):
         plan, limits = guard.plans[s], guard.limits[s]
         plan[VERDICT] = RUNNING if guard.notes[s, OUTCOME] == outcome and not guard.notes[s, PASSED] else FAILED
         if plan[VERDICT] == RUNNING:
-            plan[HOLD], plan[CUSHION], plan[AUTHORITY], plan[LOOKAHEAD] = hold, cushion, authority, lookahead
+            plan[HOLD], plan[CUSHION], plan[AUTHORITY] = hold, cushion, authority
+            variant = guard.variants[int(guard.notes[s, VARIANT]) if outcome == RECOVERABLE else choice]
+            plan[LOOKAHEAD], plan[STRAIGHT] = variant[0], variant[1]
             plan[STEPS] = plan[ELAPSED] = plan[WATCHED] = 0.0
             plan[PIECE], plan[SLOWEST] = 1.0, math.inf
             for j in range(m):
@@ -120,7 +123,7 @@ def _try_more(guard: Guard, outcome: float, extra: float) -> None:
     """Try `extra` more of the proposal in the blend of each such sample, and keep it where it is certified."""
     if _new_round(guard.notes, outcome):
         _blend(guard, extra, guard.candidates)
-        for choice in range(guard.lookaheads):
+        for choice in range(1 if outcome == RECOVERABLE else len(guard.variants)):
             _follow(guard, outcome, 1.0, 1.0, RESERVE, choice)
         for s in range(len(guard.notes)):
             note = guard.notes[s]
@@ -139,7 +142,7 @@ def recover(guard: Guard) -> bool:
     m, k = len(guard.proposals[0]), len(guard.floors[0])
     _fill(guard.floors, 0.0)
     cramped = False
-    for attempt in range(2 * guard.lookaheads):
+    for attempt in range(2 * len(guard.variants)):
         if not _new_round(guard.notes, PENDING):
             break
         _follow(guard, PENDING, 0.0, 1.0, RESERVE if attempt % 2 else 1.0, attempt // 2)
@@ -149,7 +152,7 @@ def recover(guard: Guard) -> bool:
                 for j in range(m):
                     guard.fallbacks[s, j] = plan[HEADER + m + j]
             if note[PASSED]:
-                note[OUTCOME] = RECOVERABLE
+                note[OUTCOME], note[VARIANT] = RECOVERABLE, attempt // 2
                 for j in range(k):
                     lowest = plan[len(plan) - 3 * k + j]  # next to nothing if rest lies on the margin, as for v ≥ 0
                     guard.floors[s, j] = min(lowest, 1.0) if lowest > 1e-3 else 0.0
@@ -210,7 +213,7 @@ def _limit_harm(guard: Guard) -> None:
             for s in range(len(guard.notes)):
                 guard.notes[s, PASSED] = 0.0
                 _vary(guard, s, move)
-            _follow(guard, PENDING, hold, -math.inf, RESERVE, guard.lookaheads // 2)
+            _follow(guard, PENDING, hold, -math.inf, RESERVE, len(guard.variants) // 2)
             for s in range(len(guard.notes)):
                 if guard.notes[s, OUTCOME] == PENDING:
                     _keep_if_better(guard, s)

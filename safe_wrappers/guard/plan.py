@@ -31,6 +31,7 @@ class Plan(Record):
     cushion: Tensor  # clearance that the held action must keep, or at least not wear down further
     authority: Tensor
     lookahead: Tensor
+    straight: Tensor
     steps: Tensor
     elapsed: Tensor  # share of the current step
     piece: Tensor
@@ -113,7 +114,7 @@ class FollowPlan:
     def _action(self, model: Model, plan: Plan) -> Tensor:
         x = plan.state
         if model.backup is None:
-            backup = stopping_action(model, self.structure, x, plan.authority, plan.lookahead)
+            backup = stopping_action(model, self.structure, x, plan.authority, plan.lookahead, plan.straight > 0)
         else:
             backup = model.backup(x)
         chosen = torch.where(plan.steps < plan.hold, plan.action, backup).clamp(model.low(x), model.high(x))

@@ -1,0 +1,1 @@
+"""Training, saving and evaluating agents: what `train.py` and `eval.py` do."""

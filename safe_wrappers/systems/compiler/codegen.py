@@ -76,7 +76,9 @@ def _compile(module: Any, machine: Any, optimise: bool) -> bytes:
     parsed = binding.parse_assembly(str(module))
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     if optimise:
-        passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=2))
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        tuning.slp_vectorization = True  # margins come in like-shaped groups; this more than halves the time
+        passes = binding.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(parsed, passes)
     return bytes(machine.emit_object(parsed))
 

@@ -1,0 +1,84 @@
+"""`safe-wrappers train` and `safe-wrappers eval`."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from .training.settings import FILTERS, RunError, Settings, flag
+
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(argv))
+    try:
+        options.pop("command")(**options)
+    except (RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as interruption:
+        print(str(interruption) or "Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="safe-wrappers", description="Reinforcement learning behind a safety filter.")
+    commands = parser.add_subparsers(required=True, metavar="{train,eval}")
+
+    train = commands.add_parser("train", help="train an agent", description="Train an agent behind a safety filter.")
+    train.set_defaults(command=_train)
+    for field in fields(Settings):
+        option: dict[str, Any] = {**field.metadata, "default": argparse.SUPPRESS}
+        option["help"] += "" if field.default is None else f" (default: {field.default})"
+        train.add_argument(flag(field.name), **option)
+    train.add_argument("--out", type=Path, metavar="DIR", help="a new folder for the run (default: one under runs/)")
+    train.add_argument(
+        "--resume", type=Path, nargs="?", const=True, metavar="DIR", help="go on with the run in DIR, or in --out"
+    )
+
+    evaluate = commands.add_parser("eval", help="evaluate a run", description="Evaluate a saved run on new layouts.")
+    evaluate.set_defaults(command=_evaluate)
+    evaluate.add_argument("folder", type=Path, metavar="DIR", help="the run")
+    evaluate.add_argument("--episodes", type=int, help="how many (default: 100, or 5 with --render)")
+    evaluate.add_argument("--seed", type=int, default=0, help="picks the layouts (default: 0)")
+    evaluate.add_argument("--filter", choices=FILTERS, help="in place of the run's own; none switches it off")
+    evaluate.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object, not a table")
+    evaluate.add_argument(
+        "--render", type=Path, nargs="?", const=True, metavar="FILE.gif", help="watch in a window, or write a GIF"
+    )
+    return parser
+
+
+# The commands import SB3 themselves, so that --help and mistyped flags answer at once.
+
+
+def _train(out: Path | None, resume: Path | bool | None, **given: Any) -> None:
+    from .training.evaluation import as_table
+    from .training.trainer import resume_run, start_run
+
+    if resume is None:
+        run, results = start_run(Settings(**given), out)
+    else:
+        folders = {folder.resolve() for folder in (resume, out) if isinstance(folder, Path)}
+        if len(folders) != 1:
+            raise RunError("Name one run to go on with: --resume DIR.")
+        run, results = resume_run(folders.pop(), given)
+    print(f"{as_table(results)}\nThe agent, its curves and a GIF are in {run.folder}")
+
+
+def _evaluate(
+    folder: Path, episodes: int | None, seed: int, filter: str | None, as_json: bool, render: Path | bool | None
+) -> None:
+    from .training.evaluation import as_table, evaluate
+    from .training.run import Run
+
+    run = Run.open(folder)
+    episodes = (5 if render else 100) if episodes is None else episodes
+    gif = render if isinstance(render, Path) else None
+    results = evaluate(run.settings, run.load(), episodes, seed=seed, method=filter, gif=gif, window=render is True)
+    print(json.dumps(results) if as_json else as_table(results))

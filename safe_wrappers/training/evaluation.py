@@ -1,0 +1,99 @@
+"""Running a trained agent on new layouts."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+from stable_baselines3.common.base_class import BaseAlgorithm
+from tqdm import tqdm
+
+from ..filters import make_filter
+from ..sb3 import SafePolicy
+from ..status import Status
+from ..wrappers import ObserveState, SafeAction
+from .figures import write_gif
+from .settings import ENV_IDS, RunError, Settings
+
+Results: TypeAlias = dict[str, Any]
+
+FIRST_SEED = 2**32  # past every training seed
+MAX_GIF_EPISODES = 20
+
+
+def evaluate(
+    settings: Settings,
+    model: BaseAlgorithm,
+    episodes: int,
+    *,
+    seed: int = 0,
+    method: str | None = None,
+    gif: Path | None = None,
+    window: bool = False,
+) -> Results:
+    """Run the agent's deterministic action through the run's filter, or through `method`'s."""
+    if episodes < 1 or seed < 0:
+        raise RunError("--episodes must be at least 1, and --seed at least 0.")
+    if gif and (gif.suffix.lower() != ".gif" or episodes > MAX_GIF_EPISODES):
+        raise RunError(f"--render writes up to {MAX_GIF_EPISODES} episodes to a file that ends in .gif.")
+    method = method or settings.filter
+    mode = "rgb_array" if gif else "human" if window else None
+    env = gym.make(ENV_IDS[settings.env], render_mode=mode, **settings.env_arguments)
+    if method != "none":
+        env = SafeAction(env, make_filter(method, env.get_wrapper_attr("system"), guard=settings.guard))
+    if isinstance(model.policy, SafePolicy):
+        env = ObserveState(env)
+
+    totals: Counter[str] = Counter()
+    with env:
+        steps = _play(env, model, episodes, FIRST_SEED + seed, totals)
+        if gif:
+            stride = max(round(0.05 / settings.dt), 1)  # viewers slow down frames much shorter than this
+            frames = (env.render() for index, last in enumerate(steps) if last or index % stride == 0)
+            write_gif(frames, stride * settings.dt, gif)
+        for _ in steps:
+            if window:
+                _require_screen()
+    return {
+        "filter": method,
+        "episodes": episodes,
+        "success_rate": totals["successes"] / episodes,
+        "violations": totals["violations"],
+        "mean_return": totals["return"] / episodes,
+        "mean_length": totals["steps"] / episodes,
+        "intervention_rate": 1 - totals[Status.UNCHANGED.name] / totals["steps"],
+        "statuses": {status.name.lower(): totals[status.name] for status in Status},
+    }
+
+
+def _play(env: gym.Env[Any, Any], model: BaseAlgorithm, episodes: int, seed: int, totals: Any) -> Iterator[bool]:
+    """Adds to `totals`, and after each step yields whether it ended an episode."""
+    for episode in tqdm(range(episodes), unit="episode", leave=False, delay=1):
+        observation, _ = env.reset(seed=None if episode else seed)
+        done = False
+        while not done:
+            # The wrapper does the filtering, so that it can be counted, drawn and switched off.
+            if isinstance(model.policy, SafePolicy):
+                action = model.policy.propose(observation)
+            else:
+                action, _ = model.predict(observation, deterministic=True)
+            observation, reward, terminated, truncated, info = env.step(action)
+            done = terminated or truncated
+            totals.update({"steps": 1, "return": float(reward), info.get("filter_status", Status.UNCHANGED).name: 1})
+            totals.update(violations=int(info["cost"] > 0), successes=int(info["is_success"]))
+            yield done
+
+
+def _require_screen() -> None:
+    import pygame
+
+    if pygame.display.get_driver() == "offscreen":
+        raise RunError("There is no screen to open a window on. Write a GIF instead: --render FILE.gif")
+
+
+def as_table(results: Results) -> str:
+    formats = {"success_rate": ".1%", "intervention_rate": ".1%", "mean_return": ".2f", "mean_length": ".1f", "filter": ""}
+    rows = {name: format(value, formats.get(name, ",")) for name, value in results.items() if name != "statuses"}
+    rows |= {f"steps {name}": f"{count:,}" for name, count in results["statuses"].items() if count}
+    return "\n".join(f"{name.replace('_', ' '):<22}{value:>10}" for name, value in rows.items())
