@@ -55,7 +55,7 @@ def filters(env, unwrapped):
     }
     return {
         **{name: lambda x, u, flt=flt: flt(x, u).action for name, flt in ours.items()},
-        "cbfpy": lambda x, u: np.asarray(peer(x, u), np.float32),
+        "cbfpy": lambda x, u: np.asarray(peer(x, u.astype(float)), np.float32),
         "no filter": lambda x, u: u,
     }
 

@@ -20,7 +20,7 @@ def to_floats(values: Values) -> Floats:
                 "A safety filter cannot be traced or exported: the graph would keep one constant answer "
                 "and lose the filter. Save the model with save(), and run it with predict()."
             )
-        values = values.numpy(force=True)
+        values = (values.detach() if values.requires_grad else values).cpu().numpy()
     return np.array(values, dtype=np.float64, order="C")
 
 

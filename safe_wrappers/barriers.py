@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .systems import Model
+from .systems.model import finite_or
 
 
 class Barrier(Protocol):
@@ -50,8 +51,12 @@ class ChainedBarrier:
 class ScaledBarrier:
     """B = s/h with s = 1 + δ·tanh(κq) and q = ∇h·f; the row is Ḃ ≤ γB.
 
-    Multiplied by h², that is h·ṡ − s·ḣ ≤ γ·s·h, which has no pole and so needs no ε. With |h| as the first
-    factor it also holds outside the safe set, where it asks s·h to rise to zero at the rate γ.
+    Multiplied by h², that is h·ṡ − s·ḣ ≤ γ·s·h, which has no pole. With |h| as the first factor it also
+    holds outside the safe set, where it asks s·h to rise to zero at the rate γ.
+
+    With no κ given, that factor is |h| + ε and κ = 1/(2γ(|h| + ε)), which suits margins in any units. The
+    row's gain on q would grow as 1/h and chatter at the samples; ε, about the distance that one step of full
+    action commits the system to, caps it at critical damping.
     """
 
     gamma: float
@@ -61,9 +66,14 @@ class ScaledBarrier:
     def rows(self, model: Model, degrees: tuple[int, ...], x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         q, h_along_g = model.rates(model.h0, x)
         q_along_f, q_along_g = model.rates(model.drift_rate(model.h0), x)
-        kappa = 1 / (self.gamma * h.abs() + 1e-100) if self.kappa is None else self.kappa
+        distance, kappa = h.abs() + 1e-100, torch.tensor(self.kappa or 0.0)
+        if self.kappa is None:
+            full_action = finite_or(torch.maximum(model.low(x).abs(), model.high(x).abs()), 1.0)
+            epsilon = q_along_g.abs() @ full_action * (model.dt / self.gamma)
+            distance = distance + torch.where(torch.tensor([degree > 1 for degree in degrees]), epsilon, 0.0)
+            kappa = 1 / (2 * self.gamma * distance)
         squashed = torch.tanh((kappa * q).clamp(-10, 10))  # unclamped, sech² rounds to 0 and the row is lost
         s = 1 + self.delta * squashed
-        slope = (h.abs() + 1e-100) * kappa * self.delta * (1 - squashed**2)
+        slope = distance * kappa * self.delta * (1 - squashed**2)
         A = slope[:, None] * q_along_g - s[:, None] * h_along_g
         return A, s * (self.gamma * h + q) - slope * q_along_f

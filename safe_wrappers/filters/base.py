@@ -16,7 +16,7 @@ from ..barriers import Barrier
 from ..solver.layer import DOUBLE_TOLERANCE, Implicit, Solution
 from ..status import Status, UnsafeStateWarning
 from ..systems import System
-from .kernels import FEASIBLE
+from .kernels import FEASIBLE, UNSAFE
 from .program import Program
 
 _STATUSES, _UNSAFE = tuple(Status), Status.UNSAFE
@@ -91,7 +91,8 @@ class SafetyFilter:
         """
         states, actions, batch = self._flatten(state, action)
         if needs_gradient(action):
-            return self._differentiable(states, actions, [action.expand(*batch, *self._one_action)], action)
+            whole = action if action.shape[:-1] == batch else action.expand(*batch, *self._one_action)
+            return self._differentiable(states, actions, [whole], action)
         self._run_batch(self._current().projecting, states, actions, rounds=False)
         projected: Tensor = like(actions.reshape(*batch, *self._one_action), action)
         return projected
@@ -100,12 +101,13 @@ class SafetyFilter:
         """Whether each state is recoverable: the backup controller, run from it, is certified."""
         states, actions, batch = self._flatten(state, np.zeros(self._one_action))
         report = self._run_batch(self._current().certifying, states, actions, rounds=False)
-        certified = (report[:, 0] % FEASIBLE != _UNSAFE).reshape(batch)
+        certified = (report[:, 0] % FEASIBLE != UNSAFE).reshape(batch)
         return like(certified, state) if batch or isinstance(state, Tensor) else bool(certified)
 
     def rows(self, state: Values) -> tuple[Any, Any]:
         """A (..., k, m) and b (..., k) of the rows A u ≤ b, one per margin. Differentiable for tensors."""
-        states, _, batch = self._flatten(state, np.zeros(self._one_action))
+        states, actions, batch = self._flatten(state, np.zeros(self._one_action))
+        _check_finite(states, actions)
         program = self._current()
         if isinstance(state, Tensor) and self._model_needs_gradient(state):
             rows = program.unpack(self._differentiable_rows(state, batch))
@@ -151,11 +153,11 @@ class SafetyFilter:
         example, actions = action if tensor is None else tensor, nominal.copy()
         report = self._run_batch(self._current().filtering, states, actions, getattr(example, "itemsize", 8) < 8)
         feasible, status = np.divmod(report[:, 0].astype(np.int64).reshape(batch), FEASIBLE)
-        if (status == _UNSAFE).any():
+        if (status == UNSAFE).any():
             self._warn_unsafe()
 
         safe = like(actions.reshape(*batch, *self._one_action), example)
-        certified = (status != _UNSAFE) & self._guard
+        certified = (status != UNSAFE) & self._guard
         if tensor is None and not batch:
             return FilterResult(safe, _STATUSES[status], bool(certified), bool(feasible))
         if tensor is not None:
@@ -170,6 +172,7 @@ class SafetyFilter:
 
     def _differentiable(self, states: Floats, actions: Floats, inputs: list[Tensor], example: Tensor) -> Tensor:
         """The projection, tied into autograd's graph after `inputs`: the action, and perhaps the rows."""
+        _check_finite(states, actions)
         program = self._current()
         table = program.rows(states)
         A, b, low, high = (table[:, columns].copy() for columns in program.columns)
@@ -185,7 +188,7 @@ class SafetyFilter:
         return self._program.rows.differentiable(table).reshape(*batch, self._program.rows.width)
 
     def _flatten(self, state: Values, action: Values) -> tuple[Floats, Floats, tuple[int, ...]]:
-        """Checked copies of both, as (samples, entries), and the batch shape that they share."""
+        """Copies of both, as (samples, entries), and the batch shape that they share."""
         states, actions = to_floats(state), to_floats(action)
         (n,), (m,) = self._one_state, self._one_action
         for name, values, size in (("state", states, n), ("action", actions, m)):
@@ -194,7 +197,6 @@ class SafetyFilter:
                     f"The system's {name} has {size} entries, but the {name} given has shape {values.shape}. "
                     f"Pass shape ({size},), or (..., {size}) for a batch."
                 )
-        _check_finite(states, actions)
         batch = states.shape[:-1]
         if actions.shape[:-1] != batch:
             try:
@@ -222,6 +224,8 @@ class SafetyFilter:
 
 
 def _check_finite(states: Floats, actions: Floats) -> None:
+    if np.isfinite(states).all() and np.isfinite(actions).all():
+        return
     reject(~np.isfinite(states), 1, "The state is NaN or infinite", "Check the environment, or reset it.")
     reject(~np.isfinite(actions), 1, "The action is NaN or infinite", "Check the policy; it may have diverged.")
 

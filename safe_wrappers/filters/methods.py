@@ -37,8 +37,8 @@ class ScaledFilter(SafetyFilter):
         system: The model.
         gamma: How fast B may grow, per second, at most 1/dt. By default it follows from dt.
         delta: In (−1, 0]. Zero gives the ordinary 1/h, which cannot act on a second-order margin.
-        kappa: The inverse of the approach speed at which the scaling saturates. By default it is
-            1/(γ·|h|) at each state, which suits margins in any units.
+        kappa: The inverse of the approach speed at which the scaling saturates. By default it
+            follows the margin, as about 1/(2γ·|h|), which suits margins in any units.
         guard: Whether to certify each action. Without the guard there is no promise of safety.
     """
 

@@ -50,7 +50,10 @@ def lowest_between(start: Tensor, start_change: Tensor, end: Tensor, end_change:
     coincide for a parabola, so their distance measures higher-order wiggles, and is taken off as well.
     """
     early, late = start + start_change / 2, end - end_change / 2
-    return torch.minimum(early, late) - (early - late).abs()
+    # Fritsch and Carlson's test for a monotone cubic, without which nothing could lift off a boundary.
+    rise = 3 * (end - start)
+    rises = (torch.minimum(start_change, end_change) >= 0) & (torch.maximum(start_change, end_change) <= rise)
+    return torch.where(rises, start, torch.minimum(early, late) - (early - late).abs())
 
 
 def could_reach_zero(start: Margins, end: Margins, travel: Tensor, reads: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor
+from torch.distributions import Normal
 
 from ..filters import SafetyFilter
 from ..status import UnsafeStateWarning
@@ -31,9 +32,6 @@ class SafePolicy(ActorCriticPolicy):
         filter: Usually `env.filter`. Its model is not trained.
         correction_weight: Weight of an extra loss, the mean squared correction, that pulls the network's
             own output towards the projected one. Without it, a corrected direction gets no gradient.
-
-    Attributes:
-        correction_loss: That loss, unweighted, on the latest minibatch.
     """
 
     observation_space: spaces.Dict
@@ -56,8 +54,13 @@ class SafePolicy(ActorCriticPolicy):
         if not 0 <= correction_weight < math.inf:
             raise ValueError(f"correction_weight must be finite and at least zero, but is {correction_weight}.")
         self.filter, self.correction_weight = fit(filter, action_space), correction_weight
-        self.correction_loss = 0.0
+        self._correction = torch.zeros(1, 1)
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
+
+    @property
+    def correction_loss(self) -> float:
+        """The extra loss, unweighted, on the latest minibatch."""
+        return float(self._correction.square().sum(dim=1).mean())
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         return self.features_extractor_class(self.observation_space["obs"], **self.features_extractor_kwargs)
@@ -125,12 +128,15 @@ class SafePolicy(ActorCriticPolicy):
         raw = self.action_net(latent)
         mean = self.filter.project(_state(obs), raw)
         if learning and raw.requires_grad:
-            correction = raw.detach() - mean.detach()
-            self.correction_loss = float(correction.square().sum()) / len(raw)
+            correction = self._correction = raw.detach() - mean.detach()
             # PPO and A2C have no place for another loss, so its gradient joins theirs at the network's output.
             pull = 2 * self.correction_weight / len(raw)
             raw.register_hook(lambda gradient: gradient.add(correction, alpha=pull))
-        return self.action_dist.proba_distribution(mean, self.log_std, *([latent] if self.use_sde else []))
+        if self.use_sde:
+            return self.action_dist.proba_distribution(mean, self.log_std, latent)
+        # The filter has refused NaN already, and torch's checks would cost as much as the projection.
+        self.action_dist.distribution = Normal(mean, self.log_std.exp(), validate_args=False)
+        return self.action_dist
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {

@@ -66,7 +66,7 @@ class VecSafeAction(VecEnvWrapper):
         observations, rewards, dones, infos = self.venv.step_wait()
         executed, statuses, corrections = self._entries.values()
         for info, action, status, correction in zip(infos, executed, statuses.tolist(), corrections.tolist(), strict=True):
-            info.update(executed_action=action, filter_status=status, filter_correction=correction)
+            info["executed_action"], info["filter_status"], info["filter_correction"] = action, status, correction
         for i in np.flatnonzero(dones) if self._observe_state and self._states is not None else ():
             state = infos[i]["state"] if "state" in infos[i] and self._reader is None else self._current()[i]
             infos[i]["terminal_observation"] = {"obs": infos[i]["terminal_observation"], "state": np.array(state, float)}

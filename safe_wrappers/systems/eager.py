@@ -20,8 +20,8 @@ def derivative(function: StateFunction, x: Tensor, directions: Tensor) -> Tensor
         rate: Tensor = torch.func.jvp(function, (x.clone(),), (direction.clone(),))[1]
         return rate
 
-    rates: Tensor = torch.func.vmap(along, in_dims=1, out_dims=1)(directions)
-    return rates
+    rates: Tensor = torch.func.vmap(along)(directions.T)
+    return rates.T
 
 
 class TorchBackend(Backend):

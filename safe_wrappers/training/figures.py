@@ -26,6 +26,8 @@ _PANELS = {
 def plot_curves(logs: Path, settings: Settings, path: Path) -> None:
     logs.mkdir(exist_ok=True)
     events = EventAccumulator(str(logs), size_guidance={"scalars": 0}).Reload()
+    # Before the first time limit, only the episodes that ended early have been counted.
+    settled = min(settings.num_envs * settings.env_arguments["max_episode_steps"], settings.steps // 2)
     figure = Figure(figsize=(9, 5.6), layout="constrained")
     place = "no filter" if settings.filter == "none" else f"{settings.filter} filter in the {settings.filter_in}"
     figure.suptitle(f"{settings.algo.upper()} on {settings.env}, {place}", fontweight="bold")
@@ -34,7 +36,7 @@ def plot_curves(logs: Path, settings: Settings, path: Path) -> None:
         for tag, (label, colour) in curves.items():
             # A resumed run may log a step twice; the later value is the one that counts.
             points = {event.step: event.value for event in events.Scalars(tag)} if tag in events.Tags()["scalars"] else {}
-            steps = sorted(points)
+            steps = sorted(step for step in points if step >= settled or not tag.startswith("rollout/"))
             axes.plot(steps, [points[step] for step in steps], "." if len(steps) == 1 else "-", color=colour, label=label)
         axes.set_title(title, loc="left")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -17,6 +17,7 @@ from .symbolic import SX, Symbolic, Untraceable, elementwise, reduce
 REARRANGING = frozenset({
     "cat", "stack", "clone", "repeat", "flip", "roll", "index", "index_select", "gather", "take", "index_put",
     "select_scatter", "slice_scatter", "diagonal_scatter", "tril", "triu", "diag_embed", "block_diag",
+    "constant_pad_nd",
 })  # fmt: skip
 """Operations that only move entries or insert zeros. The tracer runs these on the entries' numbers."""
 
@@ -37,6 +38,11 @@ def _truncate(x: SX) -> SX:
 
 def _divide(a: SX, b: SX, rounding_mode: str | None = None) -> SX:
     return {None: ca.SX, "floor": ca.floor, "trunc": _truncate}[rounding_mode](a / b)
+
+
+def _round(x: SX) -> SX:
+    up = ca.floor(x + 0.5)
+    return up - (up - x == 0.5) * ca.fabs(ca.fmod(up, 2))  # halves go to the even neighbour
 
 
 def _sigmoid(x: SX) -> SX:
@@ -68,6 +74,7 @@ _ELEMENTWISE: dict[str, Callable[..., SX]] = {
     "remainder": lambda a, b: a - b * ca.floor(a / b),
     "fmod": ca.fmod,
     "trunc": _truncate,
+    "round": _round,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / ca.sqrt(x),
     "log2": lambda x: ca.log(x) / math.log(2),
@@ -116,6 +123,30 @@ def _norm(x: Symbolic, ord: float = 2, dim: Any = None, keepdim: bool = False, d
         return reduce(ca.fmax if ord > 0 else ca.fmin, size, dim, keepdim)
     total = _sum(elementwise(operator.pow, size, ord), dim, keepdim)
     return elementwise(partial(_flat_at_zero, lambda value: value ** (1 / ord)), total)
+
+
+def _variance(x: Symbolic, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Symbolic:
+    squares = _sum(elementwise(lambda a, mean: (a - mean) ** 2, x, _mean(x, dim, True)), dim, keepdim)
+    count = x.index.size / squares.index.size - (1 if correction is None else correction)
+    return elementwise(operator.truediv, squares, count)
+
+
+def _distances(a: Any, b: Any, p: float = 2, compute_mode: Any = None) -> Symbolic:
+    a, b = Symbolic.of(a), Symbolic.of(b)
+    pairs = a.arranged(a.index[..., :, None, :]), b.arranged(b.index[..., None, :, :])
+    return _norm(elementwise(operator.sub, *pairs), p, -1)
+
+
+def _sorted(x: Symbolic, dim: int, descending: bool, count: int | None = None) -> tuple[Symbolic, None]:
+    """Selection by minima and maxima."""
+    index = np.moveaxis(x.index, dim, 0)
+    parts = [x.arranged(part).column() for part in index]
+    first, second = (ca.fmax, ca.fmin) if descending else (ca.fmin, ca.fmax)
+    for i in range(len(parts))[:count]:
+        for j in range(i + 1, len(parts)):
+            parts[i], parts[j] = first(parts[i], parts[j]), second(parts[i], parts[j])
+    result = Symbolic.from_column(ca.vertcat(*parts[:count]), (-1, *index.shape[1:]))
+    return result.arranged(np.moveaxis(result.index, 0, dim)), None
 
 
 def _cumulative_sum(x: Symbolic, dim: int, dtype: Any = None) -> Symbolic:
@@ -183,6 +214,15 @@ RULES: dict[str, Callable[..., Any]] = {
     "sum": _sum,
     "mean": _mean,
     "prod": lambda x, dim=None, keepdim=False, dtype=None: reduce(operator.mul, x, dim, keepdim),
+    "var": _variance,
+    "var_mean": lambda x, dim=None, correction=None, keepdim=False: (
+        _variance(x, dim, correction, keepdim),
+        _mean(x, dim, keepdim),
+    ),
+    "sort": lambda x, dim=-1, descending=False, stable=None: _sorted(x, dim, descending),
+    "topk": lambda x, k, dim=-1, largest=True, sorted=True: _sorted(x, dim, largest, k),
+    "dist": lambda a, b, p=2: _norm(elementwise(operator.sub, a, b), p),
+    "_cdist_forward": _distances,
     "cumsum": _cumulative_sum,
     "all": partial(reduce, ca.logic_and),
     "any": partial(reduce, ca.logic_or),

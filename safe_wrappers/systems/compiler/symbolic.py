@@ -52,13 +52,16 @@ class Symbolic:
 
     def matrix(self) -> SX:
         """As a sparse matrix; a vector becomes one column."""
-        return ca.sparsify(ca.reshape(self.arranged(self.index.T).column(), len(self.index), -1))
+        columns = self.shape[1] if self.index.ndim == 2 else 1
+        return ca.sparsify(ca.reshape(self.arranged(self.index.T).column(), len(self.index), columns))
 
 
 def elementwise(operation: Callable[..., SX], *operands: Any) -> Symbolic:
     """Apply a CasADi operation with broadcasting. Whatever is not a tensor is passed on as it is."""
     operands = tuple(Symbolic.of(value) if isinstance(value, Tensor) else value for value in operands)
     shape = np.broadcast_shapes(*(value.shape for value in operands if isinstance(value, Symbolic)))
+    if 0 in shape:
+        return Symbolic.from_column(ca.SX(0, 1), shape)
     columns = [
         value.arranged(np.broadcast_to(value.index, shape)).column() if isinstance(value, Symbolic) else value
         for value in operands

@@ -85,13 +85,15 @@ class Tracer(TorchDispatchMode):
             return func(*args, **kwargs)
         if func._schema.is_mutable and (kwargs.get("out") is not None or not self._owns(args[0])):
             raise Untraceable("it writes into a tensor that it did not create")
-        if not any(isinstance(leaf, Symbolic) for leaf in tree_leaves((operands, options))):
+        if not any(isinstance(leaf, Symbolic) and leaf.index.size for leaf in tree_leaves((operands, options))):
             result = func(*args, **kwargs)
             return result if func._schema.is_mutable else self._own(result)
         if name == "_local_scalar_dense":
             raise Untraceable(_READS_VALUES)
 
         name = name.removesuffix("_")
+        if name == "constant_pad_nd" and any(args[2:]):
+            raise Untraceable("it pads with something other than zeros")
         if name in REARRANGING:
             values = self._rearrange(func, name, operands, options)
         elif name == "_to_copy":
@@ -177,7 +179,7 @@ class _ValueWatch(TorchFunctionMode):
 def _decompositions() -> Any:
     from torch._decomp import core_aten_decompositions, get_decompositions  # slow to import, rarely needed
 
-    names = ("_softmax", "_log_softmax", "elu", "gelu", "logsumexp", "native_layer_norm", "var_mean", "var")
+    names = ("_softmax", "_log_softmax", "elu", "gelu", "logsumexp", "native_layer_norm")
     return {**core_aten_decompositions(), **get_decompositions([getattr(torch.ops.aten, n) for n in names])}
 
 

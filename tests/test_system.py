@@ -1,0 +1,141 @@
+import copy
+import math
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import zoo
+from toys import double_integrator, integrator
+
+import safe_wrappers as sw
+
+GOOD = {
+    "f": lambda x: torch.stack([x[1], 0 * x[0]]),
+    "g": lambda x: torch.tensor([[0.0], [1.0]]),
+    "h0": lambda x: 1 - x[0],
+    **{"state_dim": 2, "low": -1, "high": 1, "dt": 0.1},
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"f": lambda x: x[:1]}, r"f must return shape \(2,\)"),
+        ({"g": lambda x: torch.ones(2)}, r"use shape \(2, 1\)"),
+        ({"h0": lambda x: torch.ones(2, 2)}, "h0 must return shape"),
+        ({"h0": lambda x: x[:0]}, "h0 must return shape"),
+        ({"h0": lambda x: x[5]}, "h0 failed.*state_dim"),
+        ({"f": lambda x: x / 0}, "f is NaN or infinite"),
+        ({"f": lambda x: x + torch.rand(2)}, "two answers"),
+        ({"low": 2}, "No action lies between"),
+        ({"high": math.nan}, "No action lies between"),
+        ({"low": [0, 0]}, "low has shape"),
+        ({"dt": 0}, "dt must be"),
+        ({"dt": math.nan}, "dt must be"),
+        ({"dt": 1e-7}, "shorter horizon"),
+        ({"horizon": -1}, "horizon must be"),
+        ({"state_dim": 10_000}, "state_dim must be"),
+        ({"step": lambda x, u: u}, "step must return shape"),
+        ({"backup": lambda x: x}, "backup must return shape"),
+        ({"f": lambda x: 0 * x, "h0": lambda x: 1 - x.flip(0)}, r"influence the margin h0\[1\]"),
+        ({"h0": lambda x: 1 - math.sin(x[0]) + 0 * x[0]}, "derivative of h0"),
+        ({"h0": lambda x: torch.tensor(1 - np.sin(x.numpy()[0]))}, "h0 cannot be differentiated"),
+    ],
+)
+def test_a_faulty_description_is_refused_with_its_cause(changes, message):
+    with pytest.raises(ValueError, match=message):
+        sw.System(**GOOD | changes)
+
+
+def test_a_matrix_in_place_of_a_function_is_refused():
+    with pytest.raises(TypeError, match="g must be a function"):
+        sw.System(**GOOD | {"g": torch.ones(2, 1)})
+
+
+def test_relative_degrees_are_found():
+    assert zoo.system("car").relative_degrees == (2, 2, 1)
+    assert zoo.system("jerk").relative_degrees == (3, 3)
+
+
+def test_terms_that_cancel_do_not_lower_the_degree():
+    # The input turns the state about the origin, so it reaches the radius only through the drift.
+    system = sw.System(
+        lambda x: torch.stack([x[0], 0 * x[1]]),
+        lambda x: torch.stack([-0.3 * x[1], 0.3 * x[0]])[:, None],
+        lambda x: 1 - x.norm(),
+        **{"state_dim": 2, "dt": 0.1},
+    )
+    assert system.relative_degrees == (2,)
+
+
+def test_a_margin_defined_for_positive_states_only_is_accepted():
+    flt = sw.DYSFilter(integrator(lambda x: torch.log(x)), alpha=1, guard=False)
+    assert flt([2.0], [-5.0]).action == pytest.approx([-1])
+    assert flt([1.1], [-5.0]).action == pytest.approx([-1.1 * math.log(1.1)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_changes_to_tensors_are_followed(dtype):
+    wall = torch.zeros(1, dtype=dtype)
+    flt = sw.DYSFilter(integrator(lambda x: wall - x), alpha=1, guard=False)
+
+    def allowed():
+        return flt(np.array([-0.125]), np.ones(1)).action[0]
+
+    assert allowed() == pytest.approx(0.125)
+    wall += 0.25
+    assert allowed() == pytest.approx(0.375)
+    wall.numpy()[0] = 0.5
+    assert allowed() == pytest.approx(0.625)
+    wall.data = torch.zeros(1, dtype=dtype)
+    assert allowed() == pytest.approx(0.125)
+
+
+def test_changes_to_index_tensors_are_followed():
+    which = torch.tensor([0])
+    flt = sw.DYSFilter(integrator(lambda x: 1 - x[which], n=2), alpha=1, guard=False)
+    assert flt([0.5, 0.75], [1, 1]).action == pytest.approx([0.5, 1])
+    which[0] = 1
+    assert flt([0.5, 0.75], [1, 1]).action == pytest.approx([1, 0.25])
+
+
+def test_building_leaves_torch_as_it_was():
+    torch.manual_seed(0)
+    before = torch.get_rng_state()
+    sw.DYSFilter(sw.System(**GOOD))
+    assert torch.get_default_dtype() == torch.float32
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda flt: pickle.loads(pickle.dumps(flt))])
+@pytest.mark.parametrize("method", [sw.DYSFilter, sw.ScaledFilter])
+def test_a_filter_of_lambdas_can_be_copied(duplicate, method):
+    flt = method(double_integrator(lambda x: 1 - x[0]))
+    twin = duplicate(flt)
+    assert repr(twin) == repr(flt)
+    assert twin([0.5, 0.9], [1.0]).action == flt([0.5, 0.9], [1.0]).action < 0
+
+
+SCRIPT = """
+import sys, torch, safe_wrappers as sw
+system = sw.System(lambda x: 0 * x, lambda x: torch.eye(1), lambda x: 1 - x, state_dim=1, dt=0.1)
+print(sw.DYSFilter(system, alpha=1)([0.5], [9.0]).action.round(3), {"pygame", "stable_baselines3"} & set(sys.modules))
+"""
+
+
+def test_machine_code_is_compiled_once_and_a_damaged_or_unwritable_cache_does_no_harm(tmp_path):
+    def compiles(cache):
+        environment = os.environ | {"SAFE_WRAPPERS_CACHE": str(cache)}
+        done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
+        assert done.stdout == "[0.5] set()\n", done.stderr
+        return done.stderr.count("compiling")
+
+    assert (compiles(tmp_path), compiles(tmp_path)) == (1, 0)
+    routine = next(path for path in tmp_path.glob("*/*") if path.is_file())
+    routine.write_bytes(routine.read_bytes()[:200])
+    assert compiles(tmp_path) == 1
+    assert compiles(routine / "not a folder") == 1
