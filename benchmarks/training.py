@@ -42,5 +42,7 @@ if __name__ == "__main__":
             models = {place: make_model(env_id, *setup, place) for place in (None, "wrapper", "policy")}
             jobs = {place: lambda m=m: m.learn(ROLLOUT, reset_num_timesteps=False) for place, m in models.items()}
             times = median_times(jobs, rounds=9 if setup[0] < 64 else 25)
-            cells = (f"{ROLLOUT / times[place]:,.0f} ({times[None] / times[place]:.0%})" for place in ("wrapper", "policy"))
+            cells = (
+                f"{ROLLOUT / times[place]:,.0f} ({times[None] / times[place]:.0%})" for place in ("wrapper", "policy")
+            )
             print_row(env, label, f"{ROLLOUT / times[None]:,.0f}", *cells)

@@ -32,7 +32,9 @@ class Arena:
 
     def __post_init__(self) -> None:
         if not isinstance(self.num_obstacles, int | np.integer) or not 0 <= self.num_obstacles <= MAX_OBSTACLES:
-            raise ValueError(f"num_obstacles must be a whole number from 0 to {MAX_OBSTACLES}, not {self.num_obstacles!r}.")
+            raise ValueError(
+                f"num_obstacles must be a whole number from 0 to {MAX_OBSTACLES}, not {self.num_obstacles!r}."
+            )
 
     @property
     def state_dim(self) -> int:
@@ -75,7 +77,9 @@ class Arena:
 
     def draw_layouts(self, random: np.random.Generator, count: int) -> NDArray[np.float64]:
         """Up to `count` starts at rest, across the arena from their goals, with an obstacle in between."""
-        angles = random.uniform(0, 2 * math.pi, (count, 1)) + [0, math.pi] + random.uniform(-0.4, 0.4, (count, 2))
+        angles = (
+            random.uniform(0, 2 * math.pi, (count, 1)) + np.array([0, math.pi]) + random.uniform(-0.4, 0.4, (count, 2))
+        )
         ends = 0.8 * self.half_width * np.exp(1j * angles)
         centres = np.concatenate([ends, np.zeros((count, self.num_obstacles))], axis=1)
         radii = random.uniform(*OBSTACLE_RADII, centres.shape)
@@ -96,7 +100,7 @@ class Arena:
 
 
 def _direction(vectors: Tensor) -> Tensor:
-    return vectors / (vectors.norm(dim=-1, keepdim=True) + 1e-9)
+    return torch.nn.functional.normalize(vectors, dim=-1)
 
 
 @cache

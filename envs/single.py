@@ -70,7 +70,8 @@ class ArenaEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         info["cost"], info["is_success"] = float(info["cost"]), bool(info["is_success"])
         if self.render_mode:
             executed = np.clip(action, -1, 1)
-            self._trail.append(Moment(info["state"].copy(), executed, *(self._filtering or (executed, None)), info["cost"] > 0))
+            nominal, status = self._filtering or (executed, None)
+            self._trail.append(Moment(info["state"].copy(), executed, nominal, status, info["cost"] > 0))
             self._filtering = None
             if self.render_mode == "human":
                 self.render()

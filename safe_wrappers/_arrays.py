@@ -15,7 +15,7 @@ Values: TypeAlias = ArrayLike | Tensor
 def to_floats(values: Values) -> Floats:
     """A fresh, contiguous float64 copy."""
     if isinstance(values, Tensor):
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined]
             raise RuntimeError(
                 "A safety filter cannot be traced or exported: the graph would keep one constant answer "
                 "and lose the filter. Save the model with save(), and run it with predict()."

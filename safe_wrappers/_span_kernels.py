@@ -9,6 +9,7 @@ arrays that Python passed in. Indices are checked when NUMBA_BOUNDSCHECK=1.
 import operator
 from typing import Any, TypeAlias
 
+import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
@@ -18,6 +19,9 @@ Vector: TypeAlias = Any
 """Has `len(v)` and `v[i]`."""
 Matrix: TypeAlias = Any
 """Has `len(M)`, `M[i, j]`, and `M[i]` for a row."""
+
+ZERO: Any = np.int64(0)
+"""For counters that are passed on: a literal 0 would have numba compile the callee a second time."""
 
 
 class _Span(types.Type):  # type: ignore[misc]

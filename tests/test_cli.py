@@ -32,7 +32,9 @@ def weights(folder):
 
 @pytest.mark.parametrize("env", ["point-mass", "unicycle"])
 def test_the_main_job_learns_with_no_violation_and_leaves_its_results(env, tmp_path, capsys):
-    results = train(tmp_path, "--env", env, "--steps", "300000", "--eval-episodes", "50", "--checkpoint-every", "200000")
+    results = train(
+        tmp_path, "--env", env, "--steps", "300000", "--eval-episodes", "50", "--checkpoint-every", "200000"
+    )
     assert results["success_rate"] >= 0.9
     assert results["violations"] == results["training_violations"] == 0
     assert "violations=0" in capsys.readouterr().err
@@ -66,7 +68,16 @@ def test_a_seed_reproduces_its_run(tmp_path):
 
 
 def test_ctrl_c_leaves_a_run_that_resumes(tmp_path):
-    command = [sys.executable, ROOT / "train.py", "--out", tmp_path, "--checkpoint-every", "4096", "--eval-episodes", "2"]
+    command = [
+        sys.executable,
+        ROOT / "train.py",
+        "--out",
+        tmp_path,
+        "--checkpoint-every",
+        "4096",
+        "--eval-episodes",
+        "2",
+    ]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
     while process.poll() is None and not list(tmp_path.glob("checkpoints/*")):
         time.sleep(0.05)
@@ -107,7 +118,9 @@ def test_a_stored_run_of_format_1_opens_whole(tmp_path):
 
 
 def rewrite(old, new):
-    return lambda folder: (folder / "settings.json").write_text((folder / "settings.json").read_text().replace(old, new))
+    return lambda folder: (folder / "settings.json").write_text(
+        (folder / "settings.json").read_text().replace(old, new)
+    )
 
 
 @pytest.mark.parametrize(

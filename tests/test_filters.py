@@ -100,7 +100,9 @@ def test_one_state_a_batch_and_tensors_agree(method):
     batch, tensors = flt(states, actions), flt(torch.tensor(states, requires_grad=True), torch.tensor(actions))
     assert len(np.unique(batch.status)) >= 4
     for name in ("action", "status", "certified", "feasible"):
-        singly = [[getattr(flt(x, u), name) for x, u in zip(*pair, strict=True)] for pair in zip(states, actions, strict=True)]
+        singly = [
+            [getattr(flt(x, u), name) for x, u in zip(*pair, strict=True)] for pair in zip(states, actions, strict=True)
+        ]
         np.testing.assert_array_equal(getattr(batch, name), singly)
         np.testing.assert_array_equal(getattr(tensors, name).detach(), singly)
     assert flt(np.zeros((0, 4)), np.zeros((0, 2))).action.shape == (0, 2)

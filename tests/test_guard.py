@@ -43,6 +43,17 @@ def test_a_slow_runaway_is_followed_past_the_horizon():
     assert sw.DYSFilter(zoo.system("runaway")).certifies([[9.9], [10.001], [40]]).tolist() == [True, False, False]
 
 
+def test_a_drift_that_the_backup_cannot_stop_is_not_certified_however_late_it_arrives():
+    # Past the stop, a pull that no action can cancel carries the state back through where it began.
+    system = sw.System(
+        lambda x: torch.stack([x[1], -0.01 + 0 * x[1]]),
+        lambda x: torch.tensor([[0.0], [1.0]]),
+        lambda x: torch.stack([100 - x[0], 100 + x[0]]),
+        **{"state_dim": 2, "low": -1, "high": 0, "dt": 0.1},
+    )
+    assert not sw.DYSFilter(system).certifies([0.0, 5.0])
+
+
 def run(flt, state, policy, steps):
     """A double integrator in any dimension, stepped exactly. Returns the states and the statuses."""
     states, statuses, dt, n = [np.array(state, float)], [], flt.system.dt, len(state) // 2

@@ -18,7 +18,9 @@ from safe_wrappers.sb3 import SafePolicy
 def agent(env=None, algorithm=PPO, mean=None, options=None, **policy):
     env = env or sw.SafeAction(Line([0.75], length=4), wall_filter(), observe_state=True)
     policy = {"filter": getattr(env, "filter", wall_filter())} | policy
-    model = algorithm(SafePolicy, env, policy_kwargs=policy, **{"n_steps": 64, "seed": 0, "device": "cpu"} | (options or {}))
+    model = algorithm(
+        SafePolicy, env, policy_kwargs=policy, **{"n_steps": 64, "seed": 0, "device": "cpu"} | (options or {})
+    )
     if mean is not None:
         torch.nn.init.zeros_(model.policy.action_net.weight)
         torch.nn.init.constant_(model.policy.action_net.bias, mean)
@@ -32,7 +34,9 @@ def seen(*positions):
 @pytest.mark.parametrize("algorithm", [PPO, A2C])
 @pytest.mark.parametrize("use_sde", [False, True])
 def test_stored_actions_and_log_probabilities_belong_together(algorithm, use_sde):
-    model = agent(algorithm=algorithm, mean=0.9, options={"learning_rate": 0.0, "use_sde": use_sde, "sde_sample_freq": 1}).learn(64)
+    model = agent(
+        algorithm=algorithm, mean=0.9, options={"learning_rate": 0.0, "use_sde": use_sde, "sde_sample_freq": 1}
+    ).learn(64)
     batch = next(model.rollout_buffer.get())
     _, log_prob, _ = model.policy.evaluate_actions(batch.observations, batch.actions)
     torch.testing.assert_close(log_prob, batch.old_log_prob, atol=1e-5, rtol=0)
@@ -110,7 +114,9 @@ def test_a_reckless_model_loaded_in_a_new_process_is_safe_with_no_wrapper(tmp_pa
     model = agent(env, mean=0.0)
     model.policy.action_net.bias.data[0] = 5
     model.save(tmp_path / "model")
-    done = subprocess.run([sys.executable, "-c", REPLAY, tmp_path / "model"], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", REPLAY, tmp_path / "model"], capture_output=True, text=True, check=True
+    )
     costs, margins = np.loadtxt(done.stdout.splitlines()).T
     assert not costs.any()
     assert 0 <= margins.min() < 0.05

@@ -157,7 +157,9 @@ def test_sb3_trains_behind_the_wrapper(algorithm):
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 @pytest.mark.parametrize("reports", [True, False])
 def test_each_auto_reset_mode_filters_from_the_new_state(kind, mode, reports):
-    envs = sw.vector.SafeAction(kind(two_lines(reports=reports), autoreset_mode=mode), wall_filter(), observe_state=True)
+    envs = sw.vector.SafeAction(
+        kind(two_lines(reports=reports), autoreset_mode=mode), wall_filter(), observe_state=True
+    )
     envs.reset()
     *_, info = envs.step(PUSH)
     second = 0.2

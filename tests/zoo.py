@@ -221,6 +221,19 @@ CASES = {
         steps=60,
         substeps=100,
     ),
+    "bump": Case(  # a margin that is almost flat at both ends of a step over the obstacle
+        {
+            "f": lambda x: torch.stack([x[1], 0 * x[1]]),
+            "g": column(0, 1),
+            "h0": lambda x: torch.stack([0.5 - torch.exp(-50 * x[0] ** 2), 4 - x[0] ** 2]),
+            **{"state_dim": 2, "low": -4, "high": 4, "dt": 0.5},
+        },
+        lambda x, u: (x[1], u[0]),
+        lambda x: (np.exp(-50 * x[0] ** 2) <= 0.5) & (abs(x[0]) <= 2),
+        ([-2, -1], [2, 1]),
+        steps=60,
+        substeps=60,
+    ),
     "glider": Case(  # cannot stop, so its backup circles
         {
             "f": lambda x: torch.stack([x[2].cos(), x[2].sin(), 0 * x[2]]),

@@ -15,8 +15,8 @@ from ..barriers import Barrier
 from ..guard.backup import variants
 from ..guard.margins import Margins, magnitudes
 from ..guard.plan import FollowPlan
-from ..systems import Model, System
 from ..solver.kernels import workspace_size
+from ..systems import Model, System
 from ..systems.kernels import RoutineFailed
 from ..systems.model import Record
 from ..systems.structure import Structure

@@ -7,10 +7,8 @@ loop drives compiled models and models that run batched in torch.
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from .._jit import helper
-from .._span_kernels import Matrix, Vector, matrix
+from .._span_kernels import ZERO, Matrix, Vector, matrix
 from ..systems.kernels import run
 
 # The scalar fields of `Plan`, in order, and the values of its verdict.
@@ -200,7 +198,7 @@ def _limit_harm(guard: Guard) -> None:
     """
     m, k = len(guard.proposals[0]), len(guard.floors[0])
     _fill(guard.floors, math.inf)  # stops each plan at its first piece, which shows the present margins
-    _follow(guard, PENDING, 0.0, 1.0, 1.0, np.int64(0))
+    _follow(guard, PENDING, 0.0, 1.0, 1.0, ZERO)
     for s in range(len(guard.notes)):
         plan = guard.plans[s]
         guard.notes[s, SURVIVAL] = guard.notes[s, MARGIN] = -math.inf

@@ -56,10 +56,13 @@ def lowest_between(start: Tensor, start_change: Tensor, end: Tensor, end_change:
     return torch.where(rises, start, torch.minimum(early, late) - (early - late).abs())
 
 
-def could_reach_zero(start: Margins, end: Margins, travel: Tensor, reads: Tensor) -> Tensor:
-    """Whether each margin could get to zero and back, if it changed at its steepest all the way.
+def may_hide_an_obstacle(start: Margins, end: Margins, travel: Tensor, reads: Tensor) -> Tensor:
+    """For each margin, whether something may lie inside a piece that its rates at the ends do not show.
 
-    This is what notices a thin obstacle hidden in a `min`, behind another that is nearer at both ends.
+    An obstacle in a `min`, behind another that is nearer at both ends, is within reach of the margin's
+    steepest slope. A bump that is almost flat at both ends still turns the gradient round.
     """
     steepest = torch.maximum((start.gradients**2).sum(dim=1), (end.gradients**2).sum(dim=1))
-    return (start.values + end.values) ** 2 < steepest * (reads @ travel**2)
+    in_reach = (start.values + end.values) ** 2 < steepest * (reads @ travel**2)
+    passed_over = ((start.gradients * end.gradients).sum(dim=1) < 0) & (start.rates(travel) < 0)
+    return in_reach | passed_over

@@ -12,7 +12,7 @@ from ..systems.model import Record
 from ..systems.structure import Structure
 from .backup import stopping_action
 from .kernels import CERTIFIED, FAILED, HEADER
-from .margins import ROUNDING, Margins, could_reach_zero, lowest_between
+from .margins import ROUNDING, Margins, lowest_between, may_hide_an_obstacle
 
 SMALLEST_PIECE = 2.0**-10
 SMALLEST_SEARCH_PIECE = 2.0**-5  # for obstacles that neither end of a piece can see
@@ -86,14 +86,14 @@ class FollowPlan:
             # Half the floor, so that a margin that runs along its floor is not subdivided for ever.
             dips = ~(lowest >= plan.floor / 2 * end.room).all()
             reads = torch.tensor(self.structure.reads.astype(float).tolist())
-            hidden = could_reach_zero(start, end, state - x, reads).any() & (plan.piece > SMALLEST_SEARCH_PIECE)
+            hidden = may_hide_an_obstacle(start, end, state - x, reads).any() & (plan.piece > SMALLEST_SEARCH_PIECE)
         retry = (~accurate | (holds & (dips | hidden))) & (plan.piece > SMALLEST_PIECE)
         failed = ~retry & (~holds | dips)
 
         elapsed, next_size = next_piece(plan.elapsed, plan.piece, retry | failed)
         step_ends = elapsed == 1
         on_backup = step_ends & (plan.steps >= plan.hold)
-        verdict, slowest, watched = self._judge(plan, (state - x) / plan.piece, end, clearance)
+        verdict, slowest, watched = self._judge(model, plan, (state - x) / plan.piece, end, clearance)
         return replace(
             plan,
             verdict=torch.where(failed, FAILED, torch.where(on_backup, verdict, 0.0)),
@@ -120,11 +120,13 @@ class FollowPlan:
         chosen = torch.where(plan.steps < plan.hold, plan.action, backup).clamp(model.low(x), model.high(x))
         return torch.where(plan.elapsed == 0, chosen, plan.action)
 
-    def _judge(self, plan: Plan, travel: Tensor, end: Margins, clearance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _judge(
+        self, model: Model, plan: Plan, travel: Tensor, end: Margins, clearance: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """After a safe step under the backup: the verdict, and the new `slowest` and `watched`.
 
         Rest is certified. Otherwise the horizon starts over for as long as the steered entries are still
-        slowing down or taking a margin to a new low, so a long brake or a slow fall is followed to its end.
+        slowing down or losing ground on a margin, so a long brake or a slow fall is followed to its end.
         """
         moving = ~(travel.abs() <= AT_REST * plan.magnitudes)
         steered = torch.tensor(self.structure.steered.tolist())
@@ -132,7 +134,10 @@ class FollowPlan:
         speed, fall = own_travel @ own_travel, end.rates(own_travel)
         in_doubt = speed < plan.slowest * (1 - 1e-9)
         if not self.accepts_drift:
-            in_doubt = in_doubt | ((fall < 0) & (clearance < plan.lowest)).any()
+            losing = (fall < 0) & (clearance < plan.lowest)
+            if model.backup is None:  # a user's backup may circle for ever, but this one is meant to stop
+                losing = losing | (fall < -0.1 * end.room)
+            in_doubt = in_doubt | losing.any()
         watched = torch.where(in_doubt & (moving & steered).any(), 0.0, plan.watched + 1)
 
         # A decay that takes thousands of steps is extrapolated, with a factor of two to spare.

@@ -18,7 +18,9 @@ class NativeVecEnv(VecEnv):
 
     def __init__(self, envs: VectorEnv[Any, Any, Any], *, info_keys: tuple[str, ...] | None = None) -> None:
         if envs.metadata.get("autoreset_mode") != AutoresetMode.SAME_STEP:
-            raise ValueError("SB3 resets in the step that ends an episode. Make the envs with autoreset_mode='SameStep'.")
+            raise ValueError(
+                "SB3 resets in the step that ends an episode. Make the envs with autoreset_mode='SameStep'."
+            )
         self.envs, self._info_keys = envs, info_keys
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
@@ -47,8 +49,10 @@ class NativeVecEnv(VecEnv):
         for key in self._info_keys or [key for key in info if f"_{key}" in info and not key.startswith("final_")]:
             if key in info:
                 column = info[key]
-                column = self._split(column, rows) if isinstance(column, dict) else column[rows]
-                values = column.tolist() if getattr(column, "ndim", 0) == 1 else column
+                if isinstance(column, dict):
+                    values = self._split(column, rows)
+                else:
+                    values = column[rows].tolist() if column.ndim == 1 else column[rows]
                 for each, value, reported in zip(infos, values, info[f"_{key}"][rows].tolist(), strict=True):
                     if reported:
                         each[key] = value

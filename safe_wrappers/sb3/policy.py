@@ -50,7 +50,9 @@ class SafePolicy(ActorCriticPolicy):
             raise TypeError(f"filter must be a SafetyFilter, such as env.filter, not a {type(filter).__name__}.")
         _check_observations(observation_space, filter.system.state_dim)
         if kwargs.get("squash_output"):
-            raise ValueError("With squash_output=True the mean is not in action units, so it cannot be filtered. Leave it off.")
+            raise ValueError(
+                "With squash_output=True the mean is not in action units, so it cannot be filtered. Leave it off."
+            )
         if not 0 <= correction_weight < math.inf:
             raise ValueError(f"correction_weight must be finite and at least zero, but is {correction_weight}.")
         self.filter, self.correction_weight = fit(filter, action_space), correction_weight
@@ -88,7 +90,9 @@ class SafePolicy(ActorCriticPolicy):
         return self._distribution(obs, self._actor_latent(obs))
 
     def predict_values(self, obs: Any) -> Tensor:
-        values: Tensor = self.value_net(self.mlp_extractor.forward_critic(self.vf_features_extractor(self._inputs(obs))))
+        values: Tensor = self.value_net(
+            self.mlp_extractor.forward_critic(self.vf_features_extractor(self._inputs(obs)))
+        )
         return values
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
@@ -112,19 +116,19 @@ class SafePolicy(ActorCriticPolicy):
     def _action_shape(self) -> tuple[int, ...]:
         return self.action_space.shape or ()
 
-    def _inputs(self, obs: dict[str, Tensor]) -> Any:
+    def _inputs(self, obs: Any) -> Any:
         return preprocess_obs(obs["obs"], self.observation_space["obs"], self.normalize_images)
 
-    def _actor_latent(self, obs: dict[str, Tensor]) -> Tensor:
+    def _actor_latent(self, obs: Any) -> Tensor:
         return self.mlp_extractor.forward_actor(self.pi_features_extractor(self._inputs(obs)))
 
-    def _latents(self, obs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def _latents(self, obs: Any) -> tuple[Tensor, Tensor]:
         inputs = self._inputs(obs)
         actor = self.pi_features_extractor(inputs)
         critic = actor if self.share_features_extractor else self.vf_features_extractor(inputs)
         return self.mlp_extractor.forward_actor(actor), self.mlp_extractor.forward_critic(critic)
 
-    def _distribution(self, obs: dict[str, Tensor], latent: Tensor, learning: bool = False) -> Distribution:
+    def _distribution(self, obs: Any, latent: Tensor, learning: bool = False) -> Distribution:
         raw = self.action_net(latent)
         mean = self.filter.project(_state(obs), raw)
         if learning and raw.requires_grad:
@@ -157,13 +161,14 @@ class SafePolicy(ActorCriticPolicy):
             )
 
 
-def _state(obs: dict[str, Tensor]) -> Tensor:
+def _state(obs: Any) -> Tensor:
     if obs["state"].dtype != torch.float64:
         raise ValueError(
             f"The observation's state is {obs['state'].dtype}, not float64, so something has altered it. "
             'With VecNormalize, pass norm_obs_keys=["obs"].'
         )
-    return obs["state"]
+    state: Tensor = obs["state"]
+    return state
 
 
 def _check_observations(space: spaces.Space[Any], state_dim: int) -> None:

@@ -65,11 +65,16 @@ class VecSafeAction(VecEnvWrapper):
     def step_wait(self) -> Any:
         observations, rewards, dones, infos = self.venv.step_wait()
         executed, statuses, corrections = self._entries.values()
-        for info, action, status, correction in zip(infos, executed, statuses.tolist(), corrections.tolist(), strict=True):
+        for info, action, status, correction in zip(
+            infos, executed, statuses.tolist(), corrections.tolist(), strict=True
+        ):
             info["executed_action"], info["filter_status"], info["filter_correction"] = action, status, correction
         for i in np.flatnonzero(dones) if self._observe_state and self._states is not None else ():
             state = infos[i]["state"] if "state" in infos[i] and self._reader is None else self._current()[i]
-            infos[i]["terminal_observation"] = {"obs": infos[i]["terminal_observation"], "state": np.array(state, float)}
+            infos[i]["terminal_observation"] = {
+                "obs": infos[i]["terminal_observation"],
+                "state": np.array(state, float),
+            }
         if self._gate.penalty:
             rewards = (rewards - self._gate.penalty * corrections).astype(rewards.dtype)
         return self._arrive(observations, infos, dones), rewards, dones, infos

@@ -9,11 +9,9 @@ With k rows and m inputs, constraint i is row i below k, then the m upper bounds
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from .._arrays import Floats
 from .._jit import helper, kernel
-from .._span_kernels import Matrix, Vector, integers, matrix, vector
+from .._span_kernels import ZERO, Matrix, Vector, integers, matrix, vector
 from ..status import Status
 
 UNCHANGED, CORRECTED = int(Status.UNCHANGED), int(Status.CORRECTED)
@@ -222,7 +220,7 @@ def _activate(w: Workspace, count: int, i: int) -> int:
 
 @helper
 def _release(w: Workspace, count: int, position: int) -> int:
-    kept = np.int64(position)
+    kept = position
     for p in range(position + 1, count):
         w.multipliers[kept] = w.multipliers[p]
         kept = _activate(w, kept, w.active[p])
@@ -244,14 +242,14 @@ def _land(w: Workspace, count: int, u: Vector) -> None:
 @helper
 def _start(w: Workspace, guesses: int, nominal: Vector, u: Vector) -> int:
     """Solve exactly on the guessed constraints, dropping those that pull rather than push."""
-    count = np.int64(0)
+    count: int = ZERO
     for r in range(guesses):
         count = _activate(w, count, w.candidates[r])
     while True:
         for j in range(len(u)):
             u[j] = nominal[j]
         _land(w, count, u)
-        weakest = np.int64(0)
+        weakest = ZERO
         for p in range(count):
             w.multipliers[p] = w.coordinates[p]
             if w.multipliers[p] < w.multipliers[weakest]:
@@ -287,7 +285,7 @@ def _pivot(w: Workspace, count: int, u: Vector, size: float) -> tuple[int, int]:
         norm = _orthogonalise(w, count, w.normals[entering])
         _solve_upper(w.R, count, w.coordinates)
         excess = _dot(w.normals[entering], u) - w.offsets[entering]
-        step, leaving = excess / (norm * norm) if norm > DEPENDENT else math.inf, -1
+        step, leaving = excess / (norm * norm) if norm > DEPENDENT else math.inf, ZERO - 1
         for p in range(count):
             if w.coordinates[p] > DEPENDENT and w.multipliers[p] < step * w.coordinates[p]:
                 step, leaving = w.multipliers[p] / w.coordinates[p], p
@@ -300,7 +298,7 @@ def _pivot(w: Workspace, count: int, u: Vector, size: float) -> tuple[int, int]:
             for j in range(len(u)):
                 u[j] -= step * w.direction[j]
         if leaving >= 0:
-            count = _release(w, count, np.int64(leaving))
+            count = _release(w, count, leaving)
         else:
             w.multipliers[count] = multiplier
             count, entering = _activate(w, count, entering), SOLVED
@@ -341,7 +339,7 @@ def solve(
     Rows that conflict by less than `tolerance`, relative to the action's size, count as met.
     """
     k, m = len(b), len(u)
-    count, size, met = np.int64(0), 0.0, True
+    count, size, met = ZERO, 0.0, True
     for j in range(m):
         u[j] = min(max(nominal[j], low[j]), high[j])
         size = max(size, abs(u[j]))
@@ -409,7 +407,7 @@ def pull_back(incoming: Floats, A: Floats, answer: Floats, memory: Floats, to_A:
     _load_bounds(w)
     for s in range(batch):
         row, gradient = matrix(answer, 0, batch, 3 * m + 1)[s], vector(incoming, s * m, m)
-        count = np.int64(0)
+        count = ZERO
         for p in range(m):
             i = int(row[m + p])
             if 0 <= i < k:

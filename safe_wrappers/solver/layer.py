@@ -34,9 +34,7 @@ class Projection:
 class Solution:
     """A solved batch, with all that its gradient needs. Every array is (batch, entries), checked."""
 
-    def __init__(
-        self, nominal: Floats, A: Floats, b: Floats, low: Floats, high: Floats, tolerance: float
-    ) -> None:
+    def __init__(self, nominal: Floats, A: Floats, b: Floats, low: Floats, high: Floats, tolerance: float) -> None:
         (batch, m), k = nominal.shape, b.shape[1]
         self._A, self._answer = A, np.empty((batch, 3 * m + 1))
         self._memory = np.empty(kernels.workspace_size(k, m))
@@ -76,9 +74,7 @@ class Implicit(torch.autograd.Function):
         return tuple(gradients)
 
 
-def project(
-    action: Values, A: Values, b: Values, *, low: Values = -math.inf, high: Values = math.inf
-) -> Projection:
+def project(action: Values, A: Values, b: Values, *, low: Values = -math.inf, high: Values = math.inf) -> Projection:
     """The nearest u to `action` with A u ≤ b and low ≤ u ≤ high.
 
     Where the rows conflict, u has the least worst violation (measured on unit rows) and the status is
@@ -100,7 +96,7 @@ def project(
     batch = shapes[0][:-1]
     flat = [a.reshape(math.prod(batch), math.prod(a.shape[len(batch) :])) for a in arrays]
     single = any(getattr(value, "itemsize", 8) == 4 for value in (A, b))
-    solution = Solution(*flat, tolerance=SINGLE_TOLERANCE if single else DOUBLE_TOLERANCE)  # type: ignore[misc]
+    solution = Solution(*flat, tolerance=SINGLE_TOLERANCE if single else DOUBLE_TOLERANCE)  # type: ignore[misc, arg-type]
 
     tensor = first_tensor(*given)
     example = action if tensor is None else tensor

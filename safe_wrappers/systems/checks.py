@@ -23,6 +23,7 @@ def build_model(given: Mapping[str, Any]) -> tuple[Model, Tensor]:
     n, dt = given["state_dim"], given["dt"]
     if not isinstance(n, int | np.integer) or not 1 <= n <= MAX_STATE_DIM:
         raise ValueError(f"state_dim must be a whole number from 1 to {MAX_STATE_DIM}, but is {n!r}.")
+    n = int(n)
     check_duration("dt", dt)
     for name in ("f", "g", "h0", "step", "backup"):
         if not callable(given[name]) and not (given[name] is None and name in ("step", "backup")):
@@ -61,7 +62,7 @@ def build_model(given: Mapping[str, Any]) -> tuple[Model, Tensor]:
     def h0(x: Tensor) -> Tensor:
         return margins(x).reshape(k)
 
-    return Model(int(n), m, k, float(dt), f, g, h0, low, high, step, backup, eager.derivative), states
+    return Model(n, m, k, float(dt), f, g, h0, low, high, step, backup, eager.derivative), states
 
 
 def check_duration(name: str, seconds: object) -> None:

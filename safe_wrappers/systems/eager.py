@@ -89,4 +89,4 @@ class _TorchRoutine(Routine):
 
 
 def _view(address: int, rows: int, columns: int) -> Floats:
-    return np.frombuffer((ctypes.c_double * (rows * columns)).from_address(address)).reshape(rows, columns)
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_double)), (rows, columns))

@@ -33,7 +33,9 @@ class Structure:
 def probe_states(n: int, count: int) -> Floats:
     """Fixed states of many sizes, half of them positive so that logarithms and roots are defined."""
     random = np.random.default_rng(0)
-    states = random.normal(size=(count, n)) * np.resize([1, 1, 0.1, 0.1, 10, 10, 1e-2, 300, 3e3], count)[:, None]
+    states: Floats = (
+        random.normal(size=(count, n)) * np.resize([1, 1, 0.1, 0.1, 10, 10, 1e-2, 300, 3e3], count)[:, None]
+    )
     states[count // 2 :] *= 10 ** random.uniform(-1, 1, (count - count // 2, n))
     states[::2] = np.abs(states[::2])
     return states
@@ -44,7 +46,7 @@ def find_structure(backend: Backend) -> Structure:
     states = probe_states(n, 256)
     links = (np.abs(backend.sample(_links, states)) > 0).any(axis=0).reshape(-1, n)
     pushed, feeds, reads = links[0], links[1 : n + 1], links[n + 1 :]
-    steered, relevant = _closure(feeds, pushed), _closure(feeds.T, reads.any(axis=0))
+    steered, relevant = _closure(feeds, pushed), _closure(feeds.T, reads.max(axis=0))
 
     degrees = np.zeros(k, int)
     reachable = (reads & steered).any(axis=1)

@@ -130,7 +130,7 @@ class System:
                 return self
         key = np.array([low, high], np.float64).tobytes()
         if key not in self._tightened:
-            bounds = {
+            bounds: dict[str, Any] = {
                 "low": partial(_tighter, torch.maximum, self.low, low.tolist()),
                 "high": partial(_tighter, torch.minimum, self.high, high.tolist()),
             }

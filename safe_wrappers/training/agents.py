@@ -35,7 +35,9 @@ def make_model(settings: Settings, envs: VecEnv) -> BaseAlgorithm:
         assert isinstance(envs, VecSafeAction)
         policy, options["policy_kwargs"]["filter"] = SafePolicy, envs.filter
     gamma = math.exp(-settings.dt / DISCOUNT_SECONDS)
-    model: BaseAlgorithm = ALGORITHMS[settings.algo](policy, envs, gamma=gamma, seed=settings.seed, device="cpu", **options)
+    model: BaseAlgorithm = ALGORITHMS[settings.algo](
+        policy, envs, gamma=gamma, seed=settings.seed, device="cpu", **options
+    )
     return model
 
 
@@ -51,7 +53,12 @@ def _hyperparameters(settings: Settings) -> dict[str, Any]:
         }
     if settings.algo == "a2c":
         return {"n_steps": 8, "learning_rate": 1e-3, "gae_lambda": 0.95, "policy_kwargs": {"log_std_init": -0.5}}
-    options = {"buffer_size": 200_000, "learning_starts": 2000, "learning_rate": 1e-3, "policy_kwargs": {"net_arch": [64, 64]}}
+    options = {
+        "buffer_size": 200_000,
+        "learning_starts": 2000,
+        "learning_rate": 1e-3,
+        "policy_kwargs": {"net_arch": [64, 64]},
+    }
     options["gradient_steps"] = max(settings.num_envs // 4, 1)
     if settings.algo == "td3":
         options["action_noise"] = NormalActionNoise(np.zeros(2), np.full(2, 0.3))

@@ -93,7 +93,13 @@ def _require_screen() -> None:
 
 
 def as_table(results: Results) -> str:
-    formats = {"success_rate": ".1%", "intervention_rate": ".1%", "mean_return": ".2f", "mean_length": ".1f", "filter": ""}
+    formats = {
+        "success_rate": ".1%",
+        "intervention_rate": ".1%",
+        "mean_return": ".2f",
+        "mean_length": ".1f",
+        "filter": "",
+    }
     rows = {name: format(value, formats.get(name, ",")) for name, value in results.items() if name != "statuses"}
     rows |= {f"steps {name}": f"{count:,}" for name, count in results["statuses"].items() if count}
     return "\n".join(f"{name.replace('_', ' '):<22}{value:>10}" for name, value in rows.items())

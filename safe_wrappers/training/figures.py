@@ -35,9 +35,13 @@ def plot_curves(logs: Path, settings: Settings, path: Path) -> None:
     for axes, (title, curves) in zip(panels, _PANELS.items(), strict=True):
         for tag, (label, colour) in curves.items():
             # A resumed run may log a step twice; the later value is the one that counts.
-            points = {event.step: event.value for event in events.Scalars(tag)} if tag in events.Tags()["scalars"] else {}
+            points = (
+                {event.step: event.value for event in events.Scalars(tag)} if tag in events.Tags()["scalars"] else {}
+            )
             steps = sorted(step for step in points if step >= settled or not tag.startswith("rollout/"))
-            axes.plot(steps, [points[step] for step in steps], "." if len(steps) == 1 else "-", color=colour, label=label)
+            axes.plot(
+                steps, [points[step] for step in steps], "." if len(steps) == 1 else "-", color=colour, label=label
+            )
         axes.set_title(title, loc="left")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)

@@ -45,7 +45,7 @@ class Run:
             stored = json.loads(path.read_bytes())
             if (version := stored.pop("format_version")) > FORMAT_VERSION:
                 raise RunError(
-                    f"{folder} has format {version}, and this version reads up to {FORMAT_VERSION}. Upgrade safe-wrappers."
+                    f"{folder} has format {version}, and we read up to {FORMAT_VERSION}. Upgrade safe-wrappers."
                 )
             if missing := vars(Settings()).keys() - stored.keys():
                 raise KeyError(", ".join(sorted(missing)))
@@ -67,7 +67,10 @@ class Run:
 
     def load(self, envs: VecEnv | None = None) -> BaseAlgorithm:
         """The latest model. With environments, it is ready to go on learning."""
-        with _reading(self.folder / "model.zip", "Copy the latest file in checkpoints/ over it") as path, path.open("rb") as file:
+        with (
+            _reading(self.folder / "model.zip", "Copy the latest file in checkpoints/ over it") as path,
+            path.open("rb") as file,
+        ):
             model: BaseAlgorithm = ALGORITHMS[self.settings.algo].load(file, envs, device="cpu")
         if envs is not None and isinstance(model, OffPolicyAlgorithm):
             with _reading(self.folder / "replay_buffer.pkl", "Restore it to resume; eval works without it") as path:

@@ -57,7 +57,7 @@ def _learn(run: Run, model: BaseAlgorithm, interrupted: threading.Event) -> None
         model.set_logger(configure(str(run.folder / "tensorboard"), ["tensorboard"]))
         with tqdm(total=total, initial=done, unit="step", unit_scale=True, mininterval=0.5) as bar:
             progress = _Progress(run, model, bar, interrupted)
-            model.learn(total - done, progress, log_interval=None, reset_num_timesteps=False)
+            model.learn(total - done, progress, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
         model.logger.close()
         run.save(model)
     if interrupted.is_set():

@@ -104,7 +104,9 @@ def fit(filter: SafetyFilter, space: gym.Space[Any]) -> SafetyFilter:
             f"The system has {system.action_dim} input(s), but the action space has shape {space.shape}. "
             "Give g one column per action entry."
         )
-    if (system.low is None and not space.is_bounded("below")) or (system.high is None and not space.is_bounded("above")):
+    if (system.low is None and not space.is_bounded("below")) or (
+        system.high is None and not space.is_bounded("above")
+    ):
         raise ValueError(
             "The action space is unbounded and the System gives no bounds, so the guard cannot know how hard "
             "it may brake. Pass the real limits to the System as low= and high= (±inf if there are none)."

@@ -1,10 +1,11 @@
 """The wrapper for Gymnasium's vector environments."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorActionWrapper, VectorEnv
-from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import batch_space, concatenate, iterate
 from numpy.typing import NDArray
 
 from .._arrays import Floats
@@ -110,9 +111,9 @@ class SafeAction(VectorActionWrapper):
             self._note(reported, rows)
             _merge(info, reported, rows)
             pairs = zip(rows, iterate(space, redrawn), iterate(space, observations), strict=True)
-            single = self.env.single_observation_space
+            single: Any = self.env.single_observation_space
             picked = [new if row else old for row, new, old in pairs]
-            observations = concatenate(single, picked, create_empty_array(single, self.num_envs))
+            observations = concatenate(single, picked, deepcopy(observations))
 
         if self._recoverable_starts:
             self._gate.redraw(self._current, fresh, reset_again)
@@ -134,7 +135,8 @@ def _merge(info: Info, reported: Info, rows: Mask) -> None:
         if isinstance(values, dict):
             _merge(info.setdefault(key, {}), values, rows)
         else:
-            info.setdefault(key, values)[rows] = values[rows]
+            info[key] = info.get(key, values)
+            info[key][rows] = values[rows]
 
 
 def _inner_envs(base: Any) -> list[Any]:

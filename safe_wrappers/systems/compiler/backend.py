@@ -33,7 +33,9 @@ class CompiledBackend(Backend):
         traces = {name: self._trace_function(name, *arguments[name]) for name in names}
         self.symbols = self.parameters.symbols()
         self.parameters.refresh()
-        self._graphs = {name: ca.Function(name, [self.symbols, *inputs], [out]) for name, (inputs, out) in traces.items()}
+        self._graphs = {
+            name: ca.Function(name, [self.symbols, *inputs], [out]) for name, (inputs, out) in traces.items()
+        }
         self._shapes = {name: self._verify(name, *arguments[name]) for name in names}
 
     def _trace_function(self, name: str, *examples: Tensor) -> tuple[list[SX], SX]:

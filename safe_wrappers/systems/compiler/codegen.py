@@ -99,7 +99,9 @@ def _module(function: Any, repeats: bool) -> Any:
     builder.cbranch(builder.icmp_signed("<", index, routine.args[3]), row, done)
 
     builder.position_at_end(row)
-    builder.cbranch(builder.fcmp_ordered("==", builder.load(source), _ZERO) if repeats else ir.IntType(1)(1), body, tail)
+    builder.cbranch(
+        builder.fcmp_ordered("==", builder.load(source), _ZERO) if repeats else ir.IntType(1)(1), body, tail
+    )
 
     builder.position_at_end(body)
     for position, value in _evaluate(builder, function, [parameters, source]):
@@ -120,7 +122,11 @@ def _evaluate(builder: Any, function: Any, inputs: list[Any]) -> list[tuple[int,
     registers: dict[int, Any] = {}
     outputs = []
     for i in range(function.n_instructions()):
-        operation, reads, writes = function.instruction_id(i), function.instruction_input(i), function.instruction_output(i)
+        operation, reads, writes = (
+            function.instruction_id(i),
+            function.instruction_input(i),
+            function.instruction_output(i),
+        )
         if operation == ca.OP_OUTPUT:
             outputs.append((writes[1], registers[reads[0]]))
         elif operation == ca.OP_INPUT:

@@ -67,7 +67,7 @@ class Tracer(TorchDispatchMode):
         if storage in self._unusable:
             raise Untraceable(f"it uses a by-product of torch's {self._unusable[storage]}")
         if storage not in self._created and (symbols := self._capture(tensor)) is not None:
-            shadow = self._shadows.setdefault(storage, ca.SX.zeros(storage.nbytes() // tensor.itemsize))
+            shadow: SX = self._shadows.setdefault(storage, ca.SX.zeros(storage.nbytes() // tensor.itemsize))
             shadow[_positions(tensor).ravel().tolist(), 0] = symbols
         return Symbolic(self._shadows[storage], _positions(tensor)) if storage in self._shadows else tensor
 

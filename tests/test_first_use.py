@@ -1,0 +1,67 @@
+"""What a new user meets: the docs' code, the examples, and an installed copy."""
+
+import json
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page, tmp_path):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    run(sys.executable, "-c", code, cwd=tmp_path)
+
+
+def test_the_pendulum_example_stays_within_its_limit():
+    assert 0.2 < float(re.search(r"([\d.]+) rad", run(sys.executable, ROOT / "examples/own_system.py"))[1]) <= 0.3
+
+
+def test_the_readme_picture_can_be_made(tmp_path):
+    run(sys.executable, ROOT / "examples/with_and_without.py", tmp_path / "picture.gif")
+    assert Image.open(tmp_path / "picture.gif").size == Image.open(ROOT / "assets/with_and_without.gif").size
+
+
+def test_a_wheel_trains_outside_the_checkout_beside_a_users_own_envs_folder(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
+    )
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
+    (wheel,) = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"safe_wrappers", "safe_envs"}
+    assert {str(path.relative_to(source)) for path in source.glob("safe_wrappers/**/*.py")} <= set(names)
+
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel)
+    (tmp_path / "work/envs").mkdir(parents=True)
+    (tmp_path / "work/envs/__init__.py").write_text("raise ImportError('the user has an envs package too')")
+    # -S leaves out the hook through which an editable install would supply anything that the wheel lacks.
+    paths = os.pathsep.join([str(tmp_path / "site"), str(tmp_path / "work"), *site.getsitepackages()])
+    command = [
+        sys.executable,
+        "-S",
+        tmp_path / "site/bin/safe-wrappers",
+        "train",
+        "--steps",
+        "4096",
+        "--eval-episodes",
+        "2",
+    ]
+    run(*command, cwd=tmp_path / "work", env=os.environ | {"PYTHONPATH": paths})
+    assert json.loads((tmp_path / "work/runs/point-mass-dys-1/evaluation.json").read_text())["violations"] == 0
