@@ -4,12 +4,13 @@ import gymnasium as _gym
 
 from . import vector
 from .filters import DYSFilter, FilterResult, SafetyFilter, ScaledFilter
-from .solver import Projection, project
+from .solver import DYS, Projection, SparseRows, project
 from .status import SlowModelWarning, Status, UnsafeStateWarning
 from .systems import System
 from .wrappers import ObserveState, SafeAction
 
 __all__ = [
+    "DYS",
     "DYSFilter",
     "FilterResult",
     "ObserveState",
@@ -18,6 +19,7 @@ __all__ = [
     "SafetyFilter",
     "ScaledFilter",
     "SlowModelWarning",
+    "SparseRows",
     "Status",
     "System",
     "UnsafeStateWarning",

@@ -12,31 +12,64 @@ Ints: TypeAlias = NDArray[np.int64]
 Values: TypeAlias = ArrayLike | Tensor
 
 
+_DOUBLE = np.dtype(np.float64)
+
+
+def refuse_export() -> None:
+    if torch._C._get_tracing_state() or torch.compiler.is_exporting():
+        raise RuntimeError(
+            "A safety filter cannot be traced or exported: the graph would keep one constant answer "
+            "and lose the filter. Save the model with save(), and run it with predict()."
+        )
+
+
 def to_floats(values: Values) -> Floats:
     """A fresh, contiguous float64 copy."""
     if isinstance(values, Tensor):
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined]
-            raise RuntimeError(
-                "A safety filter cannot be traced or exported: the graph would keep one constant answer "
-                "and lose the filter. Save the model with save(), and run it with predict()."
-            )
-        values = (values.detach() if values.requires_grad else values).cpu().numpy()
+        refuse_export()
+        values = _numpy(values)
     return np.array(values, dtype=np.float64, order="C")
 
 
+def view_floats(values: NDArray[Any] | Tensor) -> Floats:
+    """As a kernel takes them: contiguous, writable and float64. A copy only if it must be."""
+    array = _numpy(values) if isinstance(values, Tensor) else values
+    return array if array.dtype is _DOUBLE and array.flags.carray else np.array(array, np.float64, order="C")
+
+
+def _numpy(tensor: Tensor) -> NDArray[Any]:
+    if tensor.layout is not torch.strided:
+        raise TypeError(
+            "Torch's sparse tensors are not supported. For sparse rows, pass sw.SparseRows(values, columns)."
+        )
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
 def first_tensor(*values: object) -> Tensor | None:
-    return next((value for value in values if isinstance(value, Tensor)), None)
+    for value in values:
+        if isinstance(value, Tensor):
+            return value
+    return None
 
 
 def needs_gradient(*values: object) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(v, Tensor) and v.requires_grad for v in values)
+    for value in values:
+        if isinstance(value, Tensor) and value.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
+def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
+    return value.detach() + (stand_in - stand_in.detach()).to(value)
 
 
 def like(values: NDArray[Any], example: Values) -> Any:
     """`values` as the kind of array that `example` is: its device and, for floats, its precision."""
     if isinstance(example, Tensor):
-        follow = values.dtype.kind == "f" and example.is_floating_point()
-        return torch.from_numpy(np.asarray(values)).to(example.device, example.dtype if follow else None)
+        tensor = torch.from_numpy(np.asarray(values))
+        if example.dtype is not tensor.dtype and values.dtype.kind == "f" and example.is_floating_point():
+            tensor = tensor.to(example.dtype)
+        return tensor if example.is_cpu else tensor.to(example.device)
     if values.dtype.kind == "f" and isinstance(example, np.ndarray) and example.dtype.kind == "f":
         return values.astype(example.dtype, copy=False)
     return values

@@ -56,6 +56,16 @@ def helper(function: F) -> F:
     return cast(F, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
 
 
+def inlined(function: F) -> F:
+    """A helper so short that a call would cost more than its work."""
+    return cast(F, numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS))
+
+
+def vectorised(function: F) -> F:
+    """A helper whose loops are long enough for vector instructions, and whose sums may be reordered."""
+    return cast(F, numba.njit(function, no_cpython_wrapper=True, fastmath={"reassoc", "contract"}, **_OPTIONS))
+
+
 def is_cached(function: Callable[..., Any]) -> bool:
     folder = cache_folder()
     return folder is not None and any(folder.glob(f"*/*.{function.__name__}-*.nbc"))

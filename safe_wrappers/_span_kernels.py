@@ -41,8 +41,9 @@ class _Layout(models.StructModel):  # type: ignore[misc]
 
 def _locate(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
     data, *shape = cgutils.unpack_tuple(builder, values[0], 1 + kinds[0].ndim)
-    # Loops over spans are short. Unrolling and vectorising them gains nothing and doubles the time to compile.
-    builder.function.attributes.add("optsize")
+    if not context.fastmath:
+        # Outside `vectorised` helpers loops are short: unrolling gains nothing and doubles the time to compile.
+        builder.function.attributes.add("optsize")
     paired = isinstance(kinds[1], types.BaseTuple)
     indices = cgutils.unpack_tuple(builder, values[1]) if paired else [values[1]]
     for axis, index in enumerate(indices):

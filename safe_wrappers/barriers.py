@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import pairwise
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,19 +30,20 @@ def default_rate(dt: float) -> float:
 class ChainedBarrier:
     """ψ₀ = h and ψᵢ = ψ̇ᵢ₋₁ + αᵢψᵢ₋₁ until the action appears; the row is ψ ≥ 0 for the last of them."""
 
-    alpha: tuple[float, ...]
+    alpha: tuple[float, ...] | Tensor
 
     def rows(self, model: Model, degrees: tuple[int, ...], x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         A, b = torch.zeros(model.k, model.m), torch.zeros(model.k)
-        margin, along_f = model.h0, [h]
+        margin, along_f, alpha = model.h0, [h], _double(self.alpha).expand(max(degrees))
         for degree in range(1, max(degrees) + 1):
             drift, along_g = model.rates(margin, x)
             along_f.append(drift)
-            # ψ = ∏(d/dt + αᵢ) h, so the polynomial's coefficients weigh the derivatives of h.
-            weights = torch.tensor(np.poly(-np.array(self.alpha[:degree]))[::-1].tolist())
+            chain = along_f  # ψ and its derivatives along f, one fewer with each link
+            for link in range(degree):
+                chain = [rate + alpha[link] * value for value, rate in pairwise(chain)]
             ends_here = torch.tensor([each == degree for each in degrees])
             A = torch.where(ends_here[:, None], -along_g, A)
-            b = torch.where(ends_here, weights @ torch.stack(along_f), b)
+            b = torch.where(ends_here, chain[0], b)
             margin = model.drift_rate(margin)
         return A, b
 
@@ -59,21 +60,25 @@ class ScaledBarrier:
     action commits the system to, caps it at critical damping.
     """
 
-    gamma: float
-    delta: float
-    kappa: float | None
+    gamma: float | Tensor
+    delta: float | Tensor
+    kappa: float | Tensor | None
 
     def rows(self, model: Model, degrees: tuple[int, ...], x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         q, h_along_g = model.rates(model.h0, x)
         q_along_f, q_along_g = model.rates(model.drift_rate(model.h0), x)
-        distance, kappa = h.abs() + 1e-100, torch.tensor(self.kappa or 0.0)
+        distance, gamma, delta = h.abs() + 1e-100, _double(self.gamma), _double(self.delta)
         if self.kappa is None:
             full_action = finite_or(torch.maximum(model.low(x).abs(), model.high(x).abs()), 1.0)
-            epsilon = q_along_g.abs() @ full_action * (model.dt / self.gamma)
+            epsilon = q_along_g.abs() @ full_action * (model.dt / gamma)
             distance = distance + torch.where(torch.tensor([degree > 1 for degree in degrees]), epsilon, 0.0)
-            kappa = 1 / (2 * self.gamma * distance)
+        kappa = 1 / (2 * gamma * distance) if self.kappa is None else _double(self.kappa)
         squashed = torch.tanh((kappa * q).clamp(-10, 10))  # unclamped, sech² rounds to 0 and the row is lost
-        s = 1 + self.delta * squashed
-        slope = distance * kappa * self.delta * (1 - squashed**2)
+        s = 1 + delta * squashed
+        slope = distance * kappa * delta * (1 - squashed**2)
         A = slope[:, None] * q_along_g - s[:, None] * h_along_g
-        return A, s * (self.gamma * h + q) - slope * q_along_f
+        return A, s * (gamma * h + q) - slope * q_along_f
+
+
+def _double(gain: Any) -> Tensor:
+    return gain.to("cpu", torch.float64) if isinstance(gain, Tensor) else torch.tensor(gain)

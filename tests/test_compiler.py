@@ -59,6 +59,7 @@ FUNCTIONS = {
     "distances": lambda x: torch.cdist(x[None, :2], W[:, :2]) + torch.linalg.norm(x[:2] - W[:, :2], dim=-1),
     "clamp": lambda x: x.clamp(-0.5, 0.5) + x.clamp(min=0) + torch.clip(x, max=x[0] + 0.1) + x.relu(),
     "where": lambda x: torch.where((x > 0) & ~(x > 1), x**2, -x) + (x < 0.2) * x + x.masked_fill(x > 0, 3) + x.sign(),
+    "tests for NaN": lambda x: torch.where(x.log().isfinite(), x, 2.0) + x.sqrt().isnan() + (x.log() != x.log()),
     "extremes": lambda x: torch.min(x, x.flip(0) + 0.1) + x.max() + (W * x).min(dim=1).values + (W * x).amax(0),
     "sorting": lambda x: torch.sort(x).values + torch.topk(x, 2, largest=False).values.sum(),
     "reductions": lambda x: x.cumsum(0) + x.prod() + (W * x).mean(1) + (W * x).sum(0, keepdim=True) + x.var(),

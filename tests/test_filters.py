@@ -124,6 +124,17 @@ def test_gradients_reach_the_action_the_state_and_the_model(method):
     assert torch.autograd.gradcheck(lambda x, u, *_: flt(x, u).action, (state, action, radius, push))
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_gradients_reach_a_networks_weights_as_they_do_in_torch(dtype):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1)).to(dtype)
+    flt, x = sw.DYSFilter(integrator(network, n=2), alpha=1, guard=False), torch.tensor([0.3, -0.2], dtype=dtype)
+    for _ in range(2):
+        found = torch.autograd.grad(flt.rows(x)[1], list(network.parameters()))
+        torch.testing.assert_close(found, torch.autograd.grad(network(x), list(network.parameters())))
+        torch.nn.utils.vector_to_parameters(torch.randn(13, dtype=dtype), network.parameters())
+
+
 def test_the_gradient_through_the_guard_is_scaled_by_the_blend():
     flt = sw.DYSFilter(double_integrator(lambda x: 1 - x[0]), alpha=10)
     action = torch.tensor([0.9], dtype=torch.float64, requires_grad=True)

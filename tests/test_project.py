@@ -83,10 +83,10 @@ def awkward_problem(seed, feasible):
     return random.normal(size=m) * 10.0 ** random.integers(0, 3), A, b, 10.0 ** random.integers(-9, 21, k)
 
 
-def by_daqp(u0, A, b, low=-1.0, high=1.0):
+def by_daqp(u0, A, b, weights=1.0):
     m = len(u0)
-    upper, lower = np.r_[np.full(m, high), b], np.r_[np.full(m, low), np.full(len(b), -1e30)]
-    answer, _, flag, _ = daqp.solve(np.eye(m), -u0, A, upper, lower, primal_tol=1e-11)
+    upper, lower = np.r_[np.ones(m), b], np.r_[-np.ones(m), np.full(len(b), -1e30)]
+    answer, _, flag, _ = daqp.solve(weights * np.eye(m), -weights * u0, A, upper, lower, primal_tol=1e-11)
     assume(flag == 1)  # DAQP takes a few of these for infeasible
     return answer
 

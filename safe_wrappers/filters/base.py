@@ -11,11 +11,13 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .._arrays import Floats, Ints, Values, first_tensor, like, needs_gradient, reject, to_floats
+from .._arrays import Floats, Ints, Values, first_tensor, like, needs_gradient, reject, to_floats, with_gradient_of
 from ..barriers import Barrier
-from ..solver.layer import DOUBLE_TOLERANCE, Implicit, Solution
+from ..solver import DYS, Projection, project
+from ..solver.batch_kernels import STATUS
 from ..status import Status, UnsafeStateWarning
 from ..systems import System
+from .gains import Ranges, keep_in_range
 from .kernels import FEASIBLE, UNSAFE
 from .program import Program
 
@@ -47,11 +49,27 @@ class SafetyFilter:
     Build one as `DYSFilter` or `ScaledFilter`.
     """
 
-    def __init__(self, system: System, barrier: Barrier, guard: bool) -> None:
-        self._system, self._barrier, self._guard = system, barrier, bool(guard)
+    def __init__(self, system: System, barrier: Barrier, guard: bool, solver: DYS, ranges: Ranges) -> None:
+        if not isinstance(solver, DYS):
+            raise TypeError(f"solver must be a safe_wrappers.DYS, not a {type(solver).__name__}.")
+        self._barrier, self._guard, self._solver, self._ranges = barrier, bool(guard), solver, ranges
+        self._learnable = {name: gain for name, gain in vars(barrier).items() if isinstance(gain, Tensor)}
+        self._system = system
+        # A backend watches every tensor that its formulas use, so learnable gains stay out of a shared one.
+        self._source = system.twin() if self._learnable else system
         self._one_state, self._one_action = (system.state_dim,), (system.action_dim,)
         self._warned = False
-        self._program = Program(system, barrier, self._guard)
+        self._program = Program(self._source, barrier, self._guard, solver)
+
+    def parameters(self) -> list[Tensor]:
+        """The learnable gains, for an optimizer. Each is put back inside its valid range before it is used."""
+        return list(self._learnable.values())
+
+    @property
+    def gains(self) -> dict[str, Any]:
+        """The barrier's gains by name: numbers, or the tensors that are learnable."""
+        self._current()
+        return dict(vars(self._barrier))
 
     @property
     def system(self) -> System:
@@ -72,6 +90,7 @@ class SafetyFilter:
             and type(action) is ndarray
             and state.shape == self._one_state
             and action.shape == self._one_action
+            and self._solver.exact_finish
         ):  # one control step is all overhead, so it skips the batch handling below
             program, safe, double = self._current(), action.astype(_DOUBLE), action.dtype is _DOUBLE
             code = program.run(program.filtering, state.astype(_DOUBLE), safe, not double, _NO_REPORT)
@@ -85,16 +104,17 @@ class SafetyFilter:
         return self._filter_batch(state, action)
 
     def project(self, state: Values, action: Tensor) -> Tensor:
-        """The projection alone, as a policy's last layer, differentiable in the action only.
+        """The projection alone, as a policy's last layer, differentiable in the action and in learnable gains.
 
         It is not certified: execute only what calling the filter returns.
         """
         states, actions, batch = self._flatten(state, action)
-        if needs_gradient(action):
-            whole = action if action.shape[:-1] == batch else action.expand(*batch, *self._one_action)
-            return self._differentiable(states, actions, [whole], action)
-        self._run_batch(self._current().projecting, states, actions, rounds=False)
-        projected: Tensor = like(actions.reshape(*batch, *self._one_action), action)
+        through_rows = needs_gradient(*self._learnable.values())
+        if through_rows or needs_gradient(action) or not self._solver.exact_finish:
+            projected: Tensor = self._projection(state, states, action, batch, through_rows).action
+        else:
+            self._run_batch(self._current().projecting, states, actions, rounds=False)
+            projected = like(actions.reshape(*batch, *self._one_action), action)
         return projected
 
     def certifies(self, state: Values) -> Any:
@@ -106,8 +126,8 @@ class SafetyFilter:
 
     def rows(self, state: Values) -> tuple[Any, Any]:
         """A (..., k, m) and b (..., k) of the rows A u ≤ b, one per margin. Differentiable for tensors."""
-        states, actions, batch = self._flatten(state, np.zeros(self._one_action))
-        _check_finite(states, actions)
+        states, _, batch = self._flatten(state, np.zeros(self._one_action))
+        _check_finite(states)
         program = self._current()
         if isinstance(state, Tensor) and self._model_needs_gradient(state):
             rows = program.unpack(self._differentiable_rows(state, batch))
@@ -121,7 +141,7 @@ class SafetyFilter:
         if system is self._system:
             return self
         tightened = copy.copy(self)
-        SafetyFilter.__init__(tightened, system, self._barrier, self._guard)
+        SafetyFilter.__init__(tightened, system, self._barrier, self._guard, self._solver, self._ranges)
         return tightened
 
     def _warn_unsafe(self) -> None:
@@ -137,8 +157,10 @@ class SafetyFilter:
             )
 
     def _current(self) -> Program:
-        if self._system.backend() is not self._program.backend:
-            self._program = Program(self._system, self._barrier, self._guard)
+        if self._learnable:
+            keep_in_range(self._learnable, self._ranges)
+        if self._source.backend() is not self._program.backend:
+            self._program = Program(self._source, self._barrier, self._guard, self._solver)
         return self._program
 
     def _run_batch(self, settings: Ints, states: Floats, actions: Floats, rounds: bool) -> Floats:
@@ -148,10 +170,25 @@ class SafetyFilter:
         return report
 
     def _filter_batch(self, state: Values, action: Values) -> FilterResult:
-        states, nominal, batch = self._flatten(state, action)
-        tensor = first_tensor(action, state)
-        example, actions = action if tensor is None else tensor, nominal.copy()
-        report = self._run_batch(self._current().filtering, states, actions, getattr(example, "itemsize", 8) < 8)
+        states, actions, batch = self._flatten(state, action)
+        program, tensor = self._current(), first_tensor(action, state)
+        example = action if tensor is None else tensor
+        through_rows = tensor is not None and self._model_needs_gradient(state)
+        differentiate = through_rows or needs_gradient(action)
+        if differentiate or not self._solver.exact_finish:
+            projection = self._projection(state, states, action, batch, through_rows)
+
+        rounds = getattr(example, "itemsize", 8) < 8
+        if self._solver.exact_finish:
+            report = self._run_batch(program.filtering, states, actions, rounds)
+        else:
+            actions, solved = projection.solution.actions.copy(), projection.solution.reports[:, STATUS]
+            report = (
+                self._run_batch(program.checking, states, actions, rounds)
+                if self._guard
+                else np.ones((len(actions), 2)) * [0, 1]
+            )
+            report[:, 0] = np.maximum(report[:, 0] % FEASIBLE, solved) + FEASIBLE * (solved <= Status.CORRECTED)
         feasible, status = np.divmod(report[:, 0].astype(np.int64).reshape(batch), FEASIBLE)
         if (status == UNSAFE).any():
             self._warn_unsafe()
@@ -160,28 +197,26 @@ class SafetyFilter:
         certified = (status != UNSAFE) & self._guard
         if tensor is None and not batch:
             return FilterResult(safe, _STATUSES[status], bool(certified), bool(feasible))
-        if tensor is not None:
-            inputs = [torch.as_tensor(action).expand(safe.shape)]
-            if self._model_needs_gradient(state):
-                rows = self._program.unpack(self._differentiable_rows(torch.as_tensor(state), batch))
-                inputs += [rows.A, rows.b, rows.low, rows.high]
-            if needs_gradient(*inputs):
-                projected = self._differentiable(states, nominal, inputs, tensor)
-                safe = safe + like(report[:, 1].reshape(*batch, 1), tensor) * (projected - projected.detach())
+        if differentiate:
+            safe = with_gradient_of(safe, like(report[:, 1].reshape(*batch, 1), projection.action) * projection.action)
         return FilterResult(safe, *(like(np.asarray(v), example) for v in (status, certified, feasible > 0)))
 
-    def _differentiable(self, states: Floats, actions: Floats, inputs: list[Tensor], example: Tensor) -> Tensor:
-        """The projection, tied into autograd's graph after `inputs`: the action, and perhaps the rows."""
-        _check_finite(states, actions)
+    def _projection(
+        self, state: Values, states: Floats, action: Values, batch: tuple[int, ...], through_rows: bool
+    ) -> Projection:
+        _check_finite(states)
         program = self._current()
-        table = program.rows(states)
-        A, b, low, high = (table[:, columns].copy() for columns in program.columns)
-        solution = Solution(actions, A, b, low, high, DOUBLE_TOLERANCE)
-        projected: Tensor = Implicit.apply(solution, like(solution.action.reshape(inputs[0].shape), example), *inputs)
-        return projected
+        if through_rows:
+            table: Any = self._differentiable_rows(torch.as_tensor(state), batch)
+        else:
+            table = program.rows(states).reshape(*batch, program.rows.width)
+        A, b, low, high = (table[..., columns] for columns in program.columns)
+        rows = A.reshape(*b.shape, *self._one_action)
+        return project(action, rows, b, low=low, high=high, solver=self._solver)
 
     def _model_needs_gradient(self, state: Values) -> bool:
-        return needs_gradient(state) or (torch.is_grad_enabled() and self._program.backend.is_trainable())
+        own = needs_gradient(state, *self._learnable.values())
+        return own or (torch.is_grad_enabled() and self._program.backend.is_trainable())
 
     def _differentiable_rows(self, state: Tensor, batch: tuple[int, ...]) -> Tensor:
         table = state.to("cpu", torch.float64).expand(*batch, *self._one_state).reshape(-1, *self._one_state)
@@ -209,10 +244,11 @@ class SafetyFilter:
         return states.reshape(math.prod(batch), n), actions.reshape(math.prod(batch), m), batch
 
     def settings(self) -> dict[str, Any]:
-        """The constructor's keyword arguments, as plain values."""
-        return {**vars(self._barrier), "guard": self._guard}
+        """The constructor's keyword arguments."""
+        return {**vars(self._barrier), "guard": self._guard, "solver": self._solver}
 
     def __getstate__(self) -> dict[str, Any]:
+        self._current()  # puts learned gains back in the range that the constructor insists on
         return {"system": self._system, **self.settings()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -223,13 +259,12 @@ class SafetyFilter:
         return f"{type(self).__name__}({self._system!r}, {settings})"
 
 
-def _check_finite(states: Floats, actions: Floats) -> None:
-    if np.isfinite(states).all() and np.isfinite(actions).all():
-        return
-    reject(~np.isfinite(states), 1, "The state is NaN or infinite", "Check the environment, or reset it.")
-    reject(~np.isfinite(actions), 1, "The action is NaN or infinite", "Check the policy; it may have diverged.")
+def _check_finite(states: Floats) -> None:
+    if not np.isfinite(states).all():
+        reject(~np.isfinite(states), 1, "The state is NaN or infinite", "Check the environment, or reset it.")
 
 
 def _explain(states: Floats, actions: Floats) -> NoReturn:
-    _check_finite(states, actions)
+    _check_finite(states)
+    reject(~np.isfinite(actions), 1, "The action is NaN or infinite", "Check the policy; it may have diverged.")
     raise ValueError("No action lies between low(state) and high(state). Make the System's low ≤ high everywhere.")

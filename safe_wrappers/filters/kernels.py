@@ -6,22 +6,22 @@ import numpy as np
 
 from .._arrays import Floats, Ints
 from .._jit import kernel
-from .._span_kernels import matrix, vector
+from .._span_kernels import ZERO, matrix, vector
 from ..guard import kernels as guarding
-from ..solver.kernels import CORRECTED, solve, workspace, workspace_size
-from ..solver.layer import DOUBLE_TOLERANCE
+from ..solver.dense_kernels import CORRECTED, solve, workspace, workspace_size
 from ..status import Status
 from ..systems.kernels import run
 
 BACKUP, UNSAFE = int(Status.BACKUP), int(Status.UNSAFE)
-PROJECT, GUARD, CERTIFY = range(3)
+PROJECT, GUARD, CHECK, CERTIFY = range(4)  # the QP alone, both, the guard alone, the backup alone
+TUNING = 3  # entries at the start of the memory, which hold the solver's settings
 FEASIBLE = 8  # added to the status in a sample's code
 HALF_FLOAT32_STEP = 2.0**-24
 REFUSED = -1  # for values that are not finite, and for empty bounds
 
 
 def memory_size(n: int, m: int, k: int, block: int) -> int:
-    return workspace_size(k, m) + m + block * (1 + k * m + k + 2 * m + n + guarding.memory_per_sample(n, m, k))
+    return TUNING + workspace_size(k, m) + m + block * (1 + k * m + k + 2 * m + n + guarding.memory_per_sample(n, m, k))
 
 
 @kernel
@@ -45,13 +45,13 @@ def filter_step(
         return REFUSED
 
     batch, width, code = len(states) // n, k * m + k + 2 * m + n, 0
-    answer, codes = vector(memory, 0, m), vector(memory, m, block)
-    guard_at = m + block * (1 + width)
+    tuning, answer, codes = vector(memory, 0, TUNING), vector(memory, TUNING, m), vector(memory, TUNING + m, block)
+    guard_at = TUNING + m + block * (1 + width)
     w = workspace(vector(memory, len(memory) - settings[9], settings[9]), k, m)
     for first in range(0, batch, block):
         count = min(block, batch - first)
         x, u = matrix(states, first * n, count, n), matrix(actions, first * m, count, m)
-        rows = matrix(memory, m + block, count, width)
+        rows = matrix(memory, TUNING + m + block, count, width)
         run(build_rows, parameters, x, rows)
         for s in range(count):
             A, b = matrix(rows[s], 0, k, m), vector(rows[s], k * m, k)
@@ -59,8 +59,9 @@ def filter_step(
             for j in range(m):
                 if not low[j] <= high[j]:
                     return REFUSED
-            if mode != CERTIFY:
-                codes[s], _ = solve(w, u[s], A, b, low, high, DOUBLE_TOLERANCE, answer)
+            codes[s] = 0.0
+            if mode <= GUARD:
+                codes[s], _, _ = solve(w, ZERO, u[s], A, b, (low, high), tuning, answer)
                 for j in range(m):
                     u[s, j] = answer[j]
 
@@ -68,13 +69,13 @@ def filter_step(
         guard = guarding.Guard(
             follow_plans, parameters, horizon, backups, x, u, rows, plans, notes, candidates, fallbacks, floors
         )
-        if mode == GUARD:
+        if mode in (GUARD, CHECK):
             guarding.check(guard)
         elif mode == CERTIFY:
             guarding.recover(guard)
 
         for s in range(count):
-            code, share, outcome = int(codes[s]) if mode != CERTIFY else 0, 1.0, notes[s, guarding.OUTCOME]
+            code, share, outcome = int(codes[s]), 1.0, notes[s, guarding.OUTCOME]
             feasible = FEASIBLE if code <= CORRECTED else 0
             if mode != PROJECT and outcome != guarding.ACCEPTED:
                 code, share = BACKUP if outcome == guarding.RECOVERABLE else UNSAFE, notes[s, guarding.SHARE]

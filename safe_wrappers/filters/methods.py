@@ -3,12 +3,21 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
+from torch import Tensor
 
+from .._arrays import Floats, to_floats
 from ..barriers import ChainedBarrier, ScaledBarrier, default_rate
+from ..solver import DYS
 from ..systems import System
 from .base import SafetyFilter
+from .gains import as_gain
+
+Gain: TypeAlias = float | Tensor
+
+_DEFAULT_SOLVER = DYS()
 
 
 class DYSFilter(SafetyFilter):
@@ -18,16 +27,28 @@ class DYSFilter(SafetyFilter):
         system: The model.
         alpha: How fast a margin may shrink, per second, at most 1/dt: one gain, or one per link of the
             longest chain. By default it follows from dt.
+        learnable: Make the gains parameters; see `parameters`. So is any tensor that requires a gradient.
         guard: Whether to certify each action. Without the guard there is no promise of safety.
+        solver: How the projection is solved and differentiated.
     """
 
-    def __init__(self, system: System, *, alpha: float | Sequence[float] | None = None, guard: bool = True) -> None:
-        links = max(_checked(system).relative_degrees)
-        gains = np.atleast_1d(default_rate(system.dt) if alpha is None else alpha)
-        if gains.shape not in ((1,), (links,)):
+    def __init__(
+        self,
+        system: System,
+        *,
+        alpha: Gain | Sequence[float] | None = None,
+        learnable: bool = False,
+        guard: bool = True,
+        solver: DYS = _DEFAULT_SOLVER,
+    ) -> None:
+        links, dt = max(_checked(system).relative_degrees), system.dt
+        rates = _rates("alpha", default_rate(dt) if alpha is None else alpha, dt)
+        if rates.shape not in ((), (1,), (links,)):
             raise ValueError(f"The longest chain has {links} link(s), so alpha takes one gain or {links}, not {alpha}.")
-        rates = tuple(_rate("alpha", gain, system.dt) for gain in np.broadcast_to(gains, links))
-        super().__init__(system, ChainedBarrier(rates), guard)
+        gain = as_gain(
+            alpha if getattr(alpha, "requires_grad", False) else np.broadcast_to(rates, links).tolist(), learnable
+        )
+        super().__init__(system, ChainedBarrier(gain), guard, solver, {"alpha": (1e-4 / dt, 1 / dt)})
 
 
 class ScaledFilter(SafetyFilter):
@@ -39,19 +60,28 @@ class ScaledFilter(SafetyFilter):
         delta: In (−1, 0]. Zero gives the ordinary 1/h, which cannot act on a second-order margin.
         kappa: The inverse of the approach speed at which the scaling saturates. By default it
             follows the margin, as about 1/(2γ·|h|), which suits margins in any units.
+        learnable: Make γ, δ and, if one is given, κ parameters; see `parameters`. So is any tensor that
+            requires a gradient.
         guard: Whether to certify each action. Without the guard there is no promise of safety.
+        solver: How the projection is solved and differentiated.
     """
 
     def __init__(
         self,
         system: System,
         *,
-        gamma: float | None = None,
-        delta: float = -0.5,
-        kappa: float | None = None,
+        gamma: Gain | None = None,
+        delta: Gain = -0.5,
+        kappa: Gain | None = None,
+        learnable: bool = False,
         guard: bool = True,
+        solver: DYS = _DEFAULT_SOLVER,
     ) -> None:
         dt = _checked(system).dt
+        gamma = default_rate(dt) / 2 if gamma is None else gamma
+        if any(to_floats(gain).size != 1 for gain in (gamma, delta, kappa) if gain is not None):
+            raise ValueError("gamma, delta and kappa are one number each.")
+        _rates("gamma", gamma, dt)
         if not -1 < delta <= 0:
             raise ValueError(
                 f"delta must be in (-1, 0], but is {delta}. q is negative on approach and the barrier has to "
@@ -59,8 +89,9 @@ class ScaledFilter(SafetyFilter):
             )
         if kappa is not None and not 0 < kappa < math.inf:
             raise ValueError(f"kappa must be positive and finite, but is {kappa}. Leave it out for the default.")
-        rate = _rate("gamma", default_rate(dt) / 2 if gamma is None else gamma, dt)
-        super().__init__(system, ScaledBarrier(rate, float(delta), None if kappa is None else float(kappa)), guard)
+        barrier = ScaledBarrier(*(as_gain(gain, learnable) for gain in (gamma, delta, kappa)))
+        ranges = {"gamma": (1e-4 / dt, 1 / dt), "delta": (-0.999, 0.0), "kappa": (1e-9, 1e9)}
+        super().__init__(system, barrier, guard, solver, ranges)
 
 
 METHODS: dict[str, Callable[..., SafetyFilter]] = {
@@ -83,10 +114,11 @@ def _checked(system: System) -> System:
     return system
 
 
-def _rate(name: str, value: float, dt: float) -> float:
-    if not 0 < value * dt <= 1 + 1e-12:
+def _rates(name: str, value: Any, dt: float) -> Floats:
+    rates = to_floats(value)
+    if not ((rates > 0) & (rates * dt <= 1 + 1e-6)).all():
         raise ValueError(
             f"{name} must be positive and at most 1/dt = {1 / dt:g}, but is {value}: a larger gain lets one "
             "step use up more than the whole margin. Lower it, or leave it out for the default."
         )
-    return float(value)
+    return rates

@@ -15,12 +15,13 @@ from ..barriers import Barrier
 from ..guard.backup import variants
 from ..guard.margins import Margins, magnitudes
 from ..guard.plan import FollowPlan
-from ..solver.kernels import workspace_size
+from ..solver.dense_kernels import workspace_size
+from ..solver.options import DYS, tuning
 from ..systems import Model, System
 from ..systems.kernels import RoutineFailed
 from ..systems.model import Record
 from ..systems.structure import Structure
-from .kernels import CERTIFY, GUARD, PROJECT, filter_step, memory_size
+from .kernels import CERTIFY, CHECK, GUARD, PROJECT, TUNING, filter_step, memory_size
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class _BuildRows:
 
 
 class Program:
-    def __init__(self, system: System, barrier: Barrier, guarded: bool) -> None:
+    def __init__(self, system: System, barrier: Barrier, guarded: bool, solver: DYS) -> None:
         if not is_cached(filter_step):
             announce_compilation()
         self._system, self.backend = system, system.backend()
@@ -67,6 +68,7 @@ class Program:
         self._block = 16 if system.compiled else 1024
         model = self.backend.model
         self._memory = np.zeros(memory_size(model.n, model.m, model.k, self._block))
+        self._memory[:TUNING] = tuning(solver)
         edges = np.cumsum([0, *map(math.prod, Rows.shapes(model)[:4])]).tolist()
         self.columns = [slice(*pair) for pair in pairwise(edges)]  # of A, b, low and high
         self._variants, self._atomic = variants(model, system.structure), system.compiled
@@ -77,13 +79,17 @@ class Program:
         return self._settings(PROJECT)
 
     @cached_property
+    def checking(self) -> Ints:
+        return self._settings(CHECK)
+
+    @cached_property
     def certifying(self) -> Ints:
         return self._settings(CERTIFY)
 
     def run(self, settings: Ints, states: Floats, actions: Floats, rounds: bool, report: Floats) -> int:
         """See `kernels.filter_step`."""
         # Compiled code holds the interpreter lock throughout; torch lets other threads in.
-        memory = self._memory if self._atomic else np.zeros_like(self._memory)
+        memory = self._memory if self._atomic else self._memory.copy()
         try:
             return filter_step(settings, self._variants, memory, states, actions, rounds, report)
         except RoutineFailed:

@@ -29,7 +29,7 @@ class SafePolicy(ActorCriticPolicy):
     `obs` alone. Other keyword arguments are those of SB3's `ActorCriticPolicy`.
 
     Args:
-        filter: Usually `env.filter`. Its model is not trained.
+        filter: Usually `env.filter`. Its learnable gains are trained with the policy; its model is not.
         correction_weight: Weight of an extra loss, the mean squared correction, that pulls the network's
             own output towards the projected one. Without it, a corrected direction gets no gradient.
     """
@@ -63,6 +63,12 @@ class SafePolicy(ActorCriticPolicy):
     def correction_loss(self) -> float:
         """The extra loss, unweighted, on the latest minibatch."""
         return float(self._correction.square().sum(dim=1).mean())
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        for name, gain in self.filter.gains.items():  # before the base class makes the optimizer
+            if isinstance(gain, torch.nn.Parameter):
+                self.register_parameter(f"gain_{name}", gain)
+        super()._build(lr_schedule)
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         return self.features_extractor_class(self.observation_space["obs"], **self.features_extractor_kwargs)
@@ -151,7 +157,8 @@ class SafePolicy(ActorCriticPolicy):
 
     def get_extra_state(self) -> dict[str, Any]:
         """Plain values only: SB3 loads weights with `weights_only=True`."""
-        return {"method": type(self.filter).__name__, "dt": self.filter.system.dt, **self.filter.settings()}
+        gains = {name: "learned" if isinstance(gain, Tensor) else gain for name, gain in self.filter.gains.items()}
+        return {"method": type(self.filter).__name__, "dt": self.filter.system.dt, "guard": self.filter.guard, **gains}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         if state != self.get_extra_state():

@@ -1,136 +1,125 @@
-"""`project`: shapes, checks and autograd around the solver's kernels."""
+"""`project`: from the caller's arrays or tensors to a solver, and back through autograd."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .._arrays import Floats, Values, first_tensor, like, needs_gradient, reject, to_floats
-from ..status import Status
-from . import kernels
-
-DOUBLE_TOLERANCE, SINGLE_TOLERANCE = 1e-10, 1e-6
-
-
-@dataclass(slots=True)
-class Projection:
-    """The answer of `project`, as tensors if any input was one and as arrays otherwise.
-
-    Attributes:
-        action: (..., m), within its bounds.
-        status: (...), a `Status` per sample.
-        feasible: (...), whether the action meets every row.
-    """
-
-    action: Any
-    status: Any
-    feasible: Any
+from .._arrays import Values, first_tensor, like, needs_gradient, refuse_export, to_floats, with_gradient_of
+from . import exact
+from .options import DYS, SparseRows, tuning
+from .plain import PlainRun
+from .problem import Layout, as_argument, lay_out
+from .result import Projection
+from .weights import Scaling
 
 
-class Solution:
-    """A solved batch, with all that its gradient needs. Every array is (batch, entries), checked."""
-
-    def __init__(self, nominal: Floats, A: Floats, b: Floats, low: Floats, high: Floats, tolerance: float) -> None:
-        (batch, m), k = nominal.shape, b.shape[1]
-        self._A, self._answer = A, np.empty((batch, 3 * m + 1))
-        self._memory = np.empty(kernels.workspace_size(k, m))
-        kernels.solve_batch(nominal, A, b, low, high, tolerance, self._memory, self._answer)
-        self.action, self.status = self._answer[:, :m].copy(), self._answer[:, -1].astype(np.int64)
-
-    def gradients(self, incoming: Floats, through_rows: bool) -> list[Floats]:
-        """To the nominal action, in place, and then, if asked, to A, b, low and high."""
-        batch, m = self.action.shape
-        to_nominal, wanted = incoming, batch if through_rows else 0
-        to_A, to_offsets = np.zeros((wanted, self._A.shape[1])), np.zeros((wanted, self._A.shape[1] // m + 2 * m))
-        kernels.pull_back(to_nominal, self._A, self._answer, self._memory, to_A, to_offsets)
-        if not through_rows:
-            return [to_nominal]
-        return [to_nominal, to_A, to_offsets[:, : -2 * m], -to_offsets[:, -m:], to_offsets[:, -2 * m : -m]]
-
-
-class Implicit(torch.autograd.Function):
-    """Returns `answer`, with the gradient of `solution` to the inputs (nominal, A, b, low, high).
-
-    The inputs have the full batch shape, and those after the first may be left out.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, solution: Solution, answer: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.solution, ctx.shapes = solution, [(value.shape, value.device) for value in inputs]
-        return answer.clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        flat = to_floats(incoming).reshape(ctx.solution.action.shape)
-        gradients: list[Tensor | None] = [None] * (2 + len(ctx.shapes))
-        for i, gradient in enumerate(ctx.solution.gradients(flat, any(ctx.needs_input_grad[3:]))):
-            shape, device = ctx.shapes[i]
-            gradients[2 + i] = torch.from_numpy(gradient.reshape(shape)).to(device)
-        return tuple(gradients)
-
-
-def project(action: Values, A: Values, b: Values, *, low: Values = -math.inf, high: Values = math.inf) -> Projection:
+def project(
+    action: Values,
+    A: Values | SparseRows,
+    b: Values,
+    *,
+    low: Values = -math.inf,
+    high: Values = math.inf,
+    weights: Values | None = None,
+    solver: DYS = DYS(),  # noqa: B008 (frozen)
+    warm_start: Projection | Values | None = None,
+) -> Projection:
     """The nearest u to `action` with A u ≤ b and low ≤ u ≤ high.
 
-    Where the rows conflict, u has the least worst violation (measured on unit rows) and the status is
-    `RELAXED`. With tensors, exact gradients reach all five arguments. Batch shapes broadcast.
+    Where the rows conflict, u has the least violation (measured on unit rows) and the status is `RELAXED`.
+    With tensors, gradients reach the action, A, b, the bounds and the weights. Batch shapes broadcast.
 
     Args:
         action: (..., m).
-        A: (..., rows, m). Zero and repeated rows are fine.
+        A: (..., rows, m), or `SparseRows`. Zero and repeated rows are fine.
         b: (..., rows). An entry of +inf switches its row off.
         low: A number, (m,) or (..., m).
         high: Likewise.
+        weights: (..., m), positive. Nearest then means the least sum of weights·(u − action)².
+        solver: How to solve and to differentiate.
+        warm_start: An earlier result, or a guess at u, for the plain iteration to start from. The exact
+            finish does not use it.
     """
-    given = (action, A, b, low, high)
-    arrays = [to_floats(value) for value in given]
-    shapes = _full_shapes(*arrays)
-    arrays = [a if a.shape == s else np.broadcast_to(a, s).copy() for a, s in zip(arrays, shapes, strict=True)]
-    _check_values(*arrays)
-
-    batch = shapes[0][:-1]
-    flat = [a.reshape(math.prod(batch), math.prod(a.shape[len(batch) :])) for a in arrays]
-    single = any(getattr(value, "itemsize", 8) == 4 for value in (A, b))
-    solution = Solution(*flat, tolerance=SINGLE_TOLERANCE if single else DOUBLE_TOLERANCE)  # type: ignore[misc, arg-type]
-
-    tensor = first_tensor(*given)
-    example = action if tensor is None else tensor
-    answer, status = like(solution.action.reshape(shapes[0]), example), solution.status.reshape(batch)
-    if needs_gradient(*given):
-        inputs = [
-            value.expand(array.shape) if isinstance(value, Tensor) else torch.from_numpy(array)
-            for value, array in zip(given, arrays, strict=True)
-        ]
-        answer = Implicit.apply(solution, answer, *inputs)
-    if tensor is None and not batch:
-        return Projection(answer, Status(int(status)), bool(status <= Status.CORRECTED))
-    return Projection(answer, like(status, example), like(status <= Status.CORRECTED, example))
+    refuse_export()
+    columns = None
+    if type(A) is SparseRows:
+        A, columns = A.values, _whole_numbers(A.columns)
+    given = tuple(map(as_argument, (action, A, b, low, high)))
+    layout = lay_out(*[getattr(value, "shape", ()) for value in given], None if columns is None else columns.shape)
+    itemsize = min(given[1].itemsize, given[2].itemsize)
+    if weights is None:
+        return _project(layout, given, columns, solver, itemsize, warm_start)
+    scaling = Scaling(given, columns, as_argument(weights))
+    shapes = [value.shape for value in scaling.arguments]
+    layout = lay_out(*shapes, None if columns is None else columns.shape)
+    result = _project(layout, scaling.arguments, columns, solver, itemsize, scaling.guess(warm_start))
+    result.action = scaling.undo(result.action)
+    return result
 
 
-def _full_shapes(action: Floats, A: Floats, b: Floats, low: Floats, high: Floats) -> list[tuple[int, ...]]:
-    try:
-        k, m = A.shape[-2:]
-        if m and action.shape[-1:] == (m,) and b.shape[-1:] == (k,):
-            full = np.broadcast_shapes(action.shape, (*A.shape[:-2], m), (*b.shape[:-1], m), low.shape, high.shape)
-            if full[-1] == m:
-                return [full, (*full[:-1], k, m), (*full[:-1], k), full, full]
-    except ValueError:
-        pass
-    raise ValueError(
-        f"The shapes do not fit: action {action.shape}, A {A.shape}, b {b.shape}, low {low.shape}, high "
-        f"{high.shape}. Pass action as (..., m), A as (..., rows, m), b as (..., rows), and each bound as "
-        "a number or (..., m)."
-    )
+def _project(
+    layout: Layout, given: tuple[Any, ...], columns: Any, solver: DYS, itemsize: int, warm_start: Any
+) -> Projection:
+    differentiate, tensor = needs_gradient(*given), first_tensor(*given)
+    example = given[0] if tensor is None else tensor
+    implicit = differentiate and solver.gradient == "implicit"
+    if implicit:  # torch will object if a tensor changes before the backward pass, but arrays need copies
+        given = tuple([value.copy() if type(value) is np.ndarray else value for value in given])
+
+    problem, iterate = layout.problem(given, columns), None
+    if solver.exact_finish:
+        solution = exact.solve(layout, problem, tuning(solver, itemsize))
+    else:
+        solution, iterate = PlainRun(layout, problem, solver, itemsize, warm_start).solve()
+    answer = solution.actions.reshape(*layout.batch, layout.m).copy()
+    if implicit:
+        return Projection(_Implicit.apply((layout, problem, solution, answer, example), *given), solution, iterate)
+
+    result = Projection(like(answer, example), solution, iterate)
+    if differentiate:
+        if solver.gradient == "straight_through":
+            stand_in = torch.as_tensor(given[0]).expand(answer.shape)
+        else:
+            run = PlainRun(layout, problem, solver, itemsize, warm_start, given)
+            stand_in = (run.one_step(result) if solver.gradient == "jacobian_free" else run.unrolled()).view(
+                answer.shape
+            )
+        result.action = with_gradient_of(result.action, stand_in)
+    return result
 
 
-def _check_values(action: Floats, A: Floats, b: Floats, low: Floats, high: Floats) -> None:
-    reject(~np.isfinite(action), 1, "action is NaN or infinite", "Check the policy that produced it.")
-    reject(~np.isfinite(A), 2, "A is NaN or infinite", "Switch a row off with zeros.")
-    reject(np.isnan(b), 1, "b is NaN", "Switch a row off with +inf.")
-    empty = ~(low <= high) | (low == math.inf) | (high == -math.inf)
-    reject(empty, 1, "No action lies between low and high", "Pass low ≤ high, with no NaN.")
+class _Implicit(torch.autograd.Function):
+    """Gives an answer the implicit gradient to the arguments (action, A, b, low, high)."""
+
+    @staticmethod
+    def forward(ctx: Any, solved: tuple[Any, ...], *given: Any) -> Any:
+        *ctx.state, answer, example = solved
+        ctx.save_for_backward(*[value for value in given if isinstance(value, Tensor)])
+        ctx.given = given
+        return like(answer, example)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError('The implicit gradient is first-order only. For create_graph, use gradient="unrolled".')
+        _, (layout, problem, solution), wanted = ctx.saved_tensors, ctx.state, ctx.needs_input_grad[1:]
+        flat = to_floats(incoming).reshape(layout.samples, layout.m)
+        gradients: list[Any] = exact.implicit_gradients(layout, problem, solution, flat, wanted)
+        for i, value in enumerate(ctx.given):
+            if wanted[i]:
+                shape = layout.full[1] if i == 1 else (*layout.batch, layout.k if i == 2 else layout.m)
+                gradient = torch.from_numpy(gradients[i].reshape(shape))  # torch sums it over what was broadcast
+                gradients[i] = gradient if value.is_cpu else gradient.to(value.device)
+            else:
+                gradients[i] = None
+        return None, *gradients
+
+
+def _whole_numbers(columns: Any) -> Any:
+    array = np.array(columns.numpy(force=True) if isinstance(columns, Tensor) else columns)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"columns must hold whole numbers, but has dtype {array.dtype}.")
+    return array

@@ -138,6 +138,10 @@ class System:
             tightened._tightened[key] = tightened
         return self._tightened[key]
 
+    def twin(self) -> "System":
+        """The same model, following the same tensors, with a backend of its own."""
+        return System(**self._given)
+
     def _build(self) -> None:
         try:
             self._backend: Backend = CompiledBackend(self._model, self._examples, self._varying)

@@ -60,7 +60,7 @@ class CompiledBackend(Backend):
         return np.array(graph.map(len(tables[0]))(values, *(table.T for table in tables))).T
 
     def _trace_formula(self, formula: Formula, entries: int) -> tuple[SX, SX]:
-        tracer = Tracer(lambda tensor: None)
+        tracer = Tracer(self.parameters.capture)  # a formula may have tensors of its own, such as learnable gains
 
         def replay(name: str, *arguments: Tensor) -> Tensor:
             result = self._graphs[name](self.symbols, *(tracer.symbols(value).column() for value in arguments))
@@ -100,7 +100,9 @@ class _CompiledRoutine(Routine):
     def __init__(self, backend: CompiledBackend, row: SX, result: SX, repeats: bool = False) -> None:
         self.backend, self.repeats, self.width = backend, repeats, result.numel()
         self._row, self._result = row, ca.cse(result)
-        self._code = MachineCode(ca.Function("routine", [backend.symbols, row], [ca.densify(self._result)]), repeats)
+        self._symbols = backend.parameters.symbols()
+        backend.refresh()
+        self._code = MachineCode(ca.Function("routine", [self._symbols, row], [ca.densify(self._result)]), repeats)
         self.handle = (self._code.address, backend.parameters.values.ctypes.data)
 
     def differentiable(self, table: Tensor) -> Tensor:
@@ -112,7 +114,7 @@ class _CompiledRoutine(Routine):
     def transposed(self) -> "_CompiledRoutine":
         """(row, gradient of the result) → (gradient of the row, gradient of the parameters)."""
         incoming = ca.SX.sym("incoming", self.width)
-        gradients = ca.jtimes(self._result, ca.vertcat(self._row, self.backend.symbols), incoming, True)
+        gradients = ca.jtimes(self._result, ca.vertcat(self._row, self._symbols), incoming, True)
         return _CompiledRoutine(self.backend, ca.vertcat(self._row, incoming), gradients)
 
 

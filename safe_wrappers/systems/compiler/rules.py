@@ -32,6 +32,10 @@ def _clamp(x: SX, low: SX = None, high: SX = None) -> SX:
     return x if high is None else ca.if_else(x > high, high, x)
 
 
+def _equal(a: SX, b: SX) -> SX:
+    return ca.logic_and(a == b, a <= math.inf)  # CasADi takes x == x for true, but torch uses it to find NaN
+
+
 def _truncate(x: SX) -> SX:
     return ca.sign(x) * ca.floor(ca.fabs(x))
 
@@ -62,7 +66,9 @@ _ELEMENTWISE: dict[str, Callable[..., SX]] = {
     **{name: getattr(ca, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf")},
     **{name: getattr(ca, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "hypot")},
     **{name: getattr(ca, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "floor", "ceil", "sign")},
-    **{name: getattr(operator, name) for name in ("mul", "neg", "pow", "lt", "le", "gt", "ge", "eq", "ne")},
+    **{name: getattr(operator, name) for name in ("mul", "neg", "pow", "lt", "le", "gt", "ge")},
+    "eq": _equal,
+    "ne": lambda a, b: ca.logic_not(_equal(a, b)),
     **{f"{kind}_and": ca.logic_and for kind in ("logical", "bitwise")},
     **{f"{kind}_or": ca.logic_or for kind in ("logical", "bitwise")},
     **{f"{kind}_not": ca.logic_not for kind in ("logical", "bitwise")},

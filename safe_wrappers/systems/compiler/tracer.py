@@ -34,6 +34,7 @@ class Tracer(TorchDispatchMode):
         self._capture = capture
         self._shadows: dict[torch.UntypedStorage, SX] = {}
         self._created: set[torch.UntypedStorage] = set()
+        self._views: dict[int, Tensor] = {}  # made here, so not parameters even where they look into one
         self._unusable: dict[torch.UntypedStorage, str] = {}
 
     @classmethod
@@ -66,7 +67,8 @@ class Tracer(TorchDispatchMode):
         storage = tensor.untyped_storage()
         if storage in self._unusable:
             raise Untraceable(f"it uses a by-product of torch's {self._unusable[storage]}")
-        if storage not in self._created and (symbols := self._capture(tensor)) is not None:
+        foreign = storage not in self._created and id(tensor) not in self._views
+        if foreign and (symbols := self._capture(tensor)) is not None:
             shadow: SX = self._shadows.setdefault(storage, ca.SX.zeros(storage.nbytes() // tensor.itemsize))
             shadow[_positions(tensor).ravel().tolist(), 0] = symbols
         return Symbolic(self._shadows[storage], _positions(tensor)) if storage in self._shadows else tensor
@@ -82,7 +84,9 @@ class Tracer(TorchDispatchMode):
 
         operands, options = tree_map_only(Tensor, self._lookup, (args, kwargs))
         if func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view":
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            self._views.update((id(view), view) for view in tree_leaves(result))
+            return result
         if func._schema.is_mutable and (kwargs.get("out") is not None or not self._owns(args[0])):
             raise Untraceable("it writes into a tensor that it did not create")
         if not any(isinstance(leaf, Symbolic) and leaf.index.size for leaf in tree_leaves((operands, options))):
