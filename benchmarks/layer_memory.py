@@ -9,7 +9,7 @@ from pathlib import Path
 import common
 import torch
 from layers import PEERS, ours
-from problems import crowd, dense
+from problems import crowd, dense, side_by_side, with_conflict
 
 import safe_wrappers as sw
 
@@ -46,9 +46,14 @@ elif __name__ == "__main__":
             name, subprocess.run([sys.executable, __file__, name], capture_output=True, text=True).stdout.strip()
         )
 
-    jobs = {agents: ours(*problem) for agents, problem in problems.items()}
-    common.print_header("agents", "rows", "ms", "added peak MB")
-    for agents, seconds in common.median_times(jobs).items():
-        common.print_row(
-            agents, problems[agents][2].shape[1], f"{1000 * seconds:.1f}", f"{added_peak(jobs[agents]):.1f}"
-        )
+    sizes = {
+        "64 agents": problems[64],
+        "64 agents, every sample infeasible": with_conflict(*problems[64]),
+        "640 agents in ten crowds": side_by_side([crowd(64, seed=seed) for seed in range(10)]),
+        "640 agents in one crowd": problems[640],
+        "640 agents in one crowd, every sample infeasible": with_conflict(*problems[640]),
+    }
+    jobs = {label: ours(*problem) for label, problem in sizes.items()}
+    common.print_header("sparse rows, batch 64", "rows", "ms", "added peak MB")
+    for label, seconds in common.median_times(jobs, rounds=5).items():
+        common.print_row(label, sizes[label][2].shape[1], f"{1000 * seconds:.1f}", f"{added_peak(jobs[label]):.1f}")

@@ -46,6 +46,18 @@ def crowd(agents, batch=64, seed=0):
     return np.array([nominal for nominal, *_ in snapshots]), sw.SparseRows(values, columns), offsets
 
 
+def side_by_side(crowds):
+    """Several crowds as one problem."""
+    actions, rows, offsets = zip(*crowds, strict=True)
+    columns = np.hstack([each.columns + index * actions[0].shape[1] for index, each in enumerate(rows)])
+    return np.hstack(actions), sw.SparseRows(np.hstack([each.values for each in rows]), columns), np.hstack(offsets)
+
+
+def with_conflict(action, rows, b):
+    """Each sample's first row asks for more than the box can give."""
+    return action, rows, np.hstack([np.full((len(b), 1), -3.0), b[:, 1:]])
+
+
 def dense(action, rows, b):
     A = np.zeros((*b.shape, action.shape[-1]))
     np.put_along_axis(A, rows.columns, rows.values, axis=2)

@@ -66,6 +66,8 @@ def vectorised(function: F) -> F:
     return cast(F, numba.njit(function, no_cpython_wrapper=True, fastmath={"reassoc", "contract"}, **_OPTIONS))
 
 
-def is_cached(function: Callable[..., Any]) -> bool:
+@cache
+def announce_unless_cached(function: Callable[..., Any]) -> None:
     folder = cache_folder()
-    return folder is not None and any(folder.glob(f"*/*.{function.__name__}-*.nbc"))
+    if folder is None or not any(folder.glob(f"*/*.{function.__name__}-*.nbc")):
+        announce_compilation()

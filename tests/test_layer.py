@@ -10,6 +10,7 @@ import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import isotonic_regression
+from scipy.spatial import cKDTree
 from stable_baselines3 import PPO
 from test_project import awkward_problem, by_daqp, double
 from toys import Line, double_integrator, wall_filter
@@ -123,6 +124,22 @@ def test_a_large_tangle_agrees_with_its_dense_form(seed):
     np.testing.assert_allclose(sparse[1], dense[1].gather(1, torch.tensor(rows.columns)), atol=1e-6)
     for i in (0, 2, 3, 4):
         np.testing.assert_allclose(sparse[i], dense[i], atol=1e-6)
+
+
+@settings(max_examples=10)
+@given(seeds)
+def test_a_jam_with_redundant_contacts_agrees_with_daqp(seed):
+    random = np.random.default_rng(seed)
+    positions = np.indices((12, 12)).reshape(2, -1).T + 0.1 * random.normal(size=(144, 2))
+    i, j = cKDTree(positions).query_pairs(1.5, output_type="ndarray").T
+    normal = positions[j] - positions[i]
+    rows = sw.SparseRows(np.hstack([normal, -normal]), np.column_stack([2 * i, 2 * i + 1, 2 * j, 2 * j + 1]))
+    A, b = np.zeros((len(i), 288)), random.uniform(0, 0.02, len(i))
+    np.put_along_axis(A, rows.columns, rows.values, axis=1)
+    action = (0.2 * (5.5 - positions)).ravel()
+    result = sw.project(action, rows, b, **BOX)
+    assert result.status == Status.CORRECTED
+    np.testing.assert_allclose(result.action, by_daqp(action, A, b), atol=1e-8)
 
 
 def test_a_large_group_that_cannot_fit_is_relaxed():

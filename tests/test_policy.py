@@ -82,14 +82,14 @@ def test_the_networks_never_see_the_state_and_the_model_is_not_trained():
 
 
 def test_every_kind_of_copy_keeps_the_filter(tmp_path):
-    model = agent(mean=0.9, share_features_extractor=False)
+    model = agent(mean=0.9, share_features_extractor=False).learn(64)
     model.save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")
     loaded = PPO.load(tmp_path / "model", model.env)
     copies = copy.deepcopy(model.policy), pickle.loads(pickle.dumps(model.policy)), SafePolicy.load(tmp_path / "policy")
     for policy in (*copies, loaded.policy):
         assert policy._predict(seen(0.75), deterministic=True).item() == 0.25
-    assert loaded.learn(64).policy.action_net.bias != 0.9
+    assert loaded.learn(64).policy.action_net.bias != model.policy.action_net.bias
 
     with pytest.raises(TypeError, match="filter"):
         PPO.load(tmp_path / "model", custom_objects={"policy_kwargs": {}})

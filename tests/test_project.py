@@ -83,6 +83,10 @@ def awkward_problem(seed, feasible):
     return random.normal(size=m) * 10.0 ** random.integers(0, 3), A, b, 10.0 ** random.integers(-9, 21, k)
 
 
+def as_rows(A, sparse):
+    return sw.SparseRows(A, np.arange(A.shape[1])) if sparse else A
+
+
 def by_daqp(u0, A, b, weights=1.0):
     m = len(u0)
     upper, lower = np.r_[np.ones(m), b], np.r_[-np.ones(m), np.full(len(b), -1e30)]
@@ -91,21 +95,21 @@ def by_daqp(u0, A, b, weights=1.0):
     return answer
 
 
-@settings(max_examples=400)
-@given(st.integers(0, 2**32))
-def test_agrees_with_daqp_at_any_row_scale(seed):
+@settings(max_examples=800)
+@given(st.integers(0, 2**32), st.booleans())
+def test_agrees_with_daqp_at_any_row_scale(seed, sparse):
     u0, A, b, scale = awkward_problem(seed, feasible=True)
-    result = sw.project(u0, A * scale[:, None], b * scale, low=-1, high=1)
+    result = sw.project(u0, as_rows(A * scale[:, None], sparse), b * scale, low=-1, high=1)
     assert result.feasible
     assert (A @ result.action - b).max() < 1e-9
     np.testing.assert_allclose(result.action, by_daqp(u0, A, b), atol=1e-8)
 
 
-@settings(max_examples=200)
-@given(st.integers(0, 2**32))
-def test_the_worst_violation_is_the_least_that_a_linear_program_finds(seed):
+@settings(max_examples=400)
+@given(st.integers(0, 2**32), st.booleans())
+def test_the_worst_violation_is_the_least_that_a_linear_program_finds(seed, sparse):
     u0, A, b, scale = awkward_problem(seed, feasible=False)
-    result = sw.project(u0, A * scale[:, None], b * scale, low=-1, high=1)
+    result = sw.project(u0, as_rows(A * scale[:, None], sparse), b * scale, low=-1, high=1)
     m = len(u0)
     least = linprog(np.eye(m + 1)[m], np.c_[A, -np.ones(len(b))], b, bounds=[(-1, 1)] * m + [(0, None)]).fun
     assert max((A @ result.action - b).max(), 0) == pytest.approx(least, abs=1e-6)

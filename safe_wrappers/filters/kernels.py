@@ -8,13 +8,12 @@ from .._arrays import Floats, Ints
 from .._jit import kernel
 from .._span_kernels import ZERO, matrix, vector
 from ..guard import kernels as guarding
-from ..solver.dense_kernels import CORRECTED, solve, workspace, workspace_size
+from ..solver.dense_kernels import CORRECTED, TUNING, solve, workspace, workspace_size
 from ..status import Status
 from ..systems.kernels import run
 
 BACKUP, UNSAFE = int(Status.BACKUP), int(Status.UNSAFE)
 PROJECT, GUARD, CHECK, CERTIFY = range(4)  # the QP alone, both, the guard alone, the backup alone
-TUNING = 3  # entries at the start of the memory, which hold the solver's settings
 FEASIBLE = 8  # added to the status in a sample's code
 HALF_FLOAT32_STEP = 2.0**-24
 REFUSED = -1  # for values that are not finite, and for empty bounds
@@ -30,6 +29,7 @@ def filter_step(
 ) -> int:
     """Filter flat arrays of states and actions, the actions in place. Returns the last code, or an error.
 
+    `memory` starts with the solver's settings.
     `rounds` says that the actions will become float32, which must not take them out of their bounds.
     `report`, unless empty, gets each sample's code and the projection's share of its action.
     """

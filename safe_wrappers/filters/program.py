@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats, Ints
-from .._jit import announce_compilation, is_cached
+from .._jit import announce_unless_cached
 from ..barriers import Barrier
 from ..guard.backup import variants
 from ..guard.margins import Margins, magnitudes
 from ..guard.plan import FollowPlan
-from ..solver.dense_kernels import workspace_size
+from ..solver.dense_kernels import TUNING, workspace_size
 from ..solver.options import DYS, tuning
 from ..systems import Model, System
 from ..systems.kernels import RoutineFailed
 from ..systems.model import Record
 from ..systems.structure import Structure
-from .kernels import CERTIFY, CHECK, GUARD, PROJECT, TUNING, filter_step, memory_size
+from .kernels import CERTIFY, CHECK, GUARD, PROJECT, filter_step, memory_size
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,7 @@ class _BuildRows:
 
 class Program:
     def __init__(self, system: System, barrier: Barrier, guarded: bool, solver: DYS) -> None:
-        if not is_cached(filter_step):
-            announce_compilation()
+        announce_unless_cached(filter_step)
         self._system, self.backend = system, system.backend()
         self.rows = self.backend.routine(_BuildRows(barrier, system.structure, guarded), system.state_dim)
         # Blocks bound the memory. Compiled code wants them to fit the cache, and torch wants them large.

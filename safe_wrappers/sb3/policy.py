@@ -1,5 +1,6 @@
 """A PPO and A2C policy with the filter inside."""
 
+import copy
 import math
 import warnings
 from typing import Any
@@ -154,6 +155,12 @@ class SafePolicy(ActorCriticPolicy):
             "correction_weight": self.correction_weight,
             "share_features_extractor": self.share_features_extractor,
         }
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The latest distribution holds a graph, which torch refuses to copy.
+        action_dist = copy.copy(self.action_dist)
+        vars(action_dist)["distribution"] = None
+        return {**super().__getstate__(), "action_dist": action_dist}
 
     def get_extra_state(self) -> dict[str, Any]:
         """Plain values only: SB3 loads weights with `weights_only=True`."""

@@ -23,6 +23,7 @@ from .dense_kernels import (
     workspace_size,
 )
 from .group_kernels import Groups
+from .sparse_kernels import ascend, face_size, is_settled, weigh_rows
 from .vector_kernels import add, dot, fill, norm, solve_upper
 
 STATUS, ITERATIONS, RESIDUAL, MULTIPLIERS = range(4)  # a row of the report; a relaxed row's multiplier is negated
@@ -32,17 +33,13 @@ DONE, SOME_TOO_LARGE, REFUSED = 0, 1, -1
 
 def memory_size(k: int, width: int, m: int, limit: int) -> int:
     """`limit` is the most inputs that a group may have."""
-    return grouping.groups_size(k, width, m) + 2 * k + m + (k + 4) * limit + workspace_size(k, limit)
+    pivoting = 2 * k + m + (k + 4) * limit + workspace_size(k, limit)
+    return grouping.groups_size(k, width, m) + max(pivoting, face_size(k, width, m))
 
 
 @inlined
 def _sample(table: Any, s: int) -> Vector:
     return vector(table, table.shape[1] * s if len(table) > 1 else 0, table.shape[1])
-
-
-@inlined
-def _after_groups(memory: Vector, k: int, width: int, m: int) -> Vector:
-    return vector(memory, 2 * k * width + 3 * k + 1 + 6 * m, 0)
 
 
 @helper
@@ -87,13 +84,27 @@ def _solve_group(
 def _solve_apart(
     groups: Groups, problem: tuple[Vector, ...], limit: int, memory: Vector, u: Vector, report: Vector
 ) -> None:
-    """Bring violated rows into play and solve the groups that they change, until no row is left out."""
-    b, m = problem[1], len(u)
+    """Ascend on all rows at once, then pivot in whichever groups that leaves unsettled, until none is."""
+    b, m, size = problem[1], len(u), 0.0
+    multipliers = vector(report, MULTIPLIERS, len(b))
+    for j in range(m):
+        size = max(size, abs(u[j]))
+    settled, report[ITERATIONS] = ascend(groups, problem, size, memory, multipliers, u)
+    if settled:
+        return
+    for i in range(len(b)):
+        if multipliers[i] > 0.0:
+            grouping.join(groups, i)
+    for j in range(m):
+        groups.changed[j] = 0
+    for i in range(len(b)):
+        groups.in_play[i] = is_settled(groups, i, multipliers[i], b[i], u, size) and multipliers[i] > 0.0
+
     changed = True
     while changed:
         changed = False
         for i in range(len(b)):
-            if not groups.in_play[i] and grouping.row_times(groups, i, u) > b[i]:
+            if not groups.in_play[i] and (multipliers[i] > 0.0 or grouping.row_times(groups, i, u) > b[i]):
                 if len(grouping.entries(groups, i)):
                     grouping.join(groups, i)
                     changed = True
@@ -154,7 +165,7 @@ def forward(
         if not valid:
             return REFUSED
 
-        settings, rest = vector(tuning, 0, len(tuning)), _after_groups(scratch, k, width, m)
+        settings, rest = vector(tuning, 0, len(tuning)), grouping.memory_after(groups)
         if not met and whole:
             w = workspace(rest, k, m)
             report[STATUS], count, report[ITERATIONS] = solve(w, ZERO, start, rows, offsets, (least, most), settings, u)
@@ -226,15 +237,20 @@ def split_gradients(
     (batch, m), k = gradients.shape, to_b.shape[1]
     width, scratch, outcome = A.shape[1] // max(k, 1), vector(memory, 0, 0), DONE
     for s in range(batch):
-        multipliers, places, some = vector(_sample(reports, s), MULTIPLIERS, k), _sample(columns, s), False
+        multipliers, places, active = vector(_sample(reports, s), MULTIPLIERS, k), _sample(columns, s), 0
         for i in range(k):
-            some |= multipliers[i] != 0.0
-        if not some:
+            active += multipliers[i] != 0.0
+        if not active:
             continue
-        groups, rest = grouping.empty_groups(scratch, k, width, m), _after_groups(scratch, k, width, m)
+        groups = grouping.empty_groups(scratch, k, width, m)
+        rest = grouping.memory_after(groups)
         for i in range(k):
             row = vector(_sample(A, s), i * width, width if multipliers[i] else 0)
             grouping.compress(groups, i, row, vector(places, i * width, min(len(places), width)))
+        sparse = m > 3 and 2 * groups.starts[k] <= m * active
+        if sparse and weigh_rows(groups, multipliers, _sample(free, s), _sample(gradients, s), rest, _sample(to_b, s)):
+            continue
+        for i in range(k):
             if len(grouping.entries(groups, i)):
                 grouping.join(groups, i)
         grouping.link(groups)

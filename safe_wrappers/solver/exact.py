@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Floats
+from .._jit import announce_unless_cached
 from . import batch_kernels as kernels
 from .batch_kernels import MULTIPLIERS
 from .dense_kernels import TOLERANCE
@@ -29,6 +30,7 @@ def _scratch(layout: Layout, problem: Problem) -> tuple[int, Floats]:
 
 def solve(layout: Layout, problem: Problem, tuning: Floats) -> Solution:
     actions, reports = np.empty((layout.samples, layout.m)), np.zeros((layout.samples, MULTIPLIERS + layout.k))
+    announce_unless_cached(kernels.forward)
     outcome = kernels.forward(*problem, tuning, *_scratch(layout, problem), actions, reports)
     if outcome == kernels.REFUSED:
         layout.explain(problem)

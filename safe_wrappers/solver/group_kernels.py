@@ -46,9 +46,20 @@ def empty_groups(memory: Vector, k: int, width: int, m: int) -> Groups:
         position=integers(memory, 5 * m, m),
     )
     groups.starts[0] = 0
-    for j in range(m):
-        groups.parent[j], groups.changed[j] = j, 0
+    separate(groups)
     return groups
+
+
+@inlined
+def memory_after(groups: Groups) -> Vector:
+    return vector(groups.values, len(groups.values) + len(groups.columns), 0)
+
+
+@inlined
+def separate(groups: Groups) -> None:
+    """Make each input a group of its own."""
+    for j in range(len(groups.parent)):
+        groups.parent[j], groups.changed[j] = j, 0
 
 
 @inlined

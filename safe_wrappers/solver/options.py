@@ -12,6 +12,7 @@ from .._arrays import Floats
 Gradient = Literal["implicit", "jacobian_free", "straight_through", "unrolled"]
 
 STEPS_BEFORE_FINISH = 2
+MAX_ROUNDS = 40  # of ascent on sparse rows
 _TOLERANCES = {8: 1e-10, 4: 1e-6, 2: 1e-2}  # by the bytes in a number
 
 
@@ -21,7 +22,8 @@ class DYS:
 
     Args:
         zeta: The step size, in (0, 1).
-        max_iterations: The most splitting steps. The exact finish takes over after two at most.
+        max_iterations: The most splitting steps or, on sparse rows, rounds of ascent. Whatever they leave,
+            the exact finish completes; on dense rows it takes over after two steps.
         tolerance: Relative to the action's size: the residual at which the plain iteration stops, and the
             conflict between rows that still counts as none. By default 1e-10, or 1e-6 for float32 rows.
         gradient: "implicit" is exact. "jacobian_free" differentiates one step from the answer,
@@ -54,7 +56,9 @@ class DYS:
 def tuning(solver: DYS, itemsize: int = 8) -> Floats:
     """The settings as kernels take them. Conflicts at the level of rounding are never reported."""
     steps = min(solver.max_iterations, STEPS_BEFORE_FINISH)
-    return np.array([solver.zeta, steps, max(solver.tolerance_for(itemsize), 1e-12)])
+    return np.array(
+        [solver.zeta, steps, min(solver.max_iterations, MAX_ROUNDS), max(solver.tolerance_for(itemsize), 1e-12)]
+    )
 
 
 @dataclass(frozen=True, slots=True)

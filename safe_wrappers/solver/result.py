@@ -38,7 +38,7 @@ class Projection:
 
     @property
     def iterations(self) -> Any:
-        """(...), the splitting steps taken. The exact finish needs none where one row alone is violated."""
+        """(...), the splitting steps or rounds of ascent taken; none if there was nothing to search for."""
         return self._per_sample(self.solution.reports[:, ITERATIONS].astype(np.int64))
 
     @property
