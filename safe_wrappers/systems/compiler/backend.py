@@ -82,7 +82,10 @@ class CompiledBackend(Backend):
 
     def sample(self, formula: Formula, table: Floats) -> Floats:
         row, result = self._trace_formula(formula, table.shape[1])
-        return self._evaluate(ca.Function("sample", [self.symbols, row], [result]), table)
+        used = ca.sparsify(result).row()  # Jacobians are mostly zeros, which CasADi is slow to hand over
+        values = np.zeros((len(table), result.numel()))
+        values[:, used] = self._evaluate(ca.Function("sample", [self.symbols, row], [result[used, 0]]), table)
+        return values
 
     def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine:
         return _CompiledRoutine(self, *self._trace_formula(formula, entries), repeats)

@@ -23,8 +23,12 @@ REARRANGING = frozenset({
 
 
 def _where(condition: SX, yes: SX, no: SX) -> SX:
-    rows = [ca.vertsplit(ca.repmat(ca.SX(v), condition.numel() // ca.SX(v).numel())) for v in (condition, yes, no)]
-    return ca.vertcat(*(a if ca.is_equal(a, b) else ca.if_else(c, a, b) for c, a, b in zip(*rows, strict=True)))
+    """Entries that are the same on both sides, such as an obstacle's position, need no test."""
+    choice = ca.if_else(condition, yes, no)
+    yes, no = (ca.SX(side) + ca.SX.zeros(choice.shape) for side in (yes, no))
+    differing = ca.sparsify(yes - no).row()
+    yes[differing, 0] = choice[differing, 0]
+    return yes
 
 
 def _clamp(x: SX, low: SX = None, high: SX = None) -> SX:
