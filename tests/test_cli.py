@@ -130,6 +130,7 @@ def rewrite(old, new):
         ("eval {}", rewrite('"format_version": 1', '"format_version": 2'), "Upgrade"),
         ("eval {}", rewrite("{", ""), "settings.json is missing or damaged"),
         ("eval {}", rewrite('"dt": 0.1,', ""), "dt"),
+        ("eval {}", rewrite('"guard": true', '"guard": null'), "--guard must be"),
         ("eval {}", rewrite("ppo", "dqn"), "--algo must be"),
         ("eval {}", lambda folder: (folder / "model.zip").write_bytes(b"PK"), "checkpoints/"),
         ("eval {}", lambda folder: (folder / "model.zip").unlink(), "model.zip is missing"),

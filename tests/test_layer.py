@@ -87,6 +87,21 @@ def test_a_conflict_leaves_other_groups_exact():
     assert (result.status, result.residual) == (Status.RELAXED, pytest.approx(0.5**0.5))
 
 
+def test_all_pairs_of_64_robots_take_a_small_multiple_of_their_rows_and_no_more_each_pass():
+    random, (i, j) = np.random.default_rng(0), np.triu_indices(64, 1)
+    normal, A = random.normal(size=(8, 2016, 2)), np.zeros((8, 2016, 64, 2))
+    A[:, np.arange(2016), i], A[:, np.arange(2016), j] = normal, -normal
+    inputs = double(random.normal(size=(8, 128))), double(A.reshape(8, 2016, 128)), double(random.uniform(0, 50, 2016))
+    torch.autograd.grad(sw.project(*inputs, **BOX).action.sum(), inputs)
+    tracemalloc.start()
+    for _ in range(20):
+        torch.autograd.grad(sw.project(*inputs, **BOX).action.sum(), inputs)
+    left, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2 * A.nbytes
+    assert left < 0.01 * A.nbytes
+
+
 def platoon(m):
     """u[i] ≤ u[i + 1]: its projection is isotonic regression, and it ties every input to the next."""
     columns = np.arange(m - 1)[:, None] + np.arange(2)

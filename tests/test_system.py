@@ -95,6 +95,38 @@ def test_changes_to_tensors_are_followed(dtype):
     assert allowed() == pytest.approx(0.125)
 
 
+class Wall(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("position", torch.tensor([0.5]))
+
+    def forward(self, x):
+        return self.position.reshape(1) - x
+
+
+@pytest.mark.parametrize("use", [lambda wall: wall, lambda wall: wall.forward, lambda wall: lambda x: wall(x)])
+def test_a_module_whose_tensors_are_replaced_is_followed(use):
+    wall = Wall()
+    flt = sw.DYSFilter(integrator(use(wall)), alpha=1, guard=False)
+    wall.double().position.fill_(0.25)
+    assert flt([0.0], [1.0]).action == [0.25]
+    wall.position = torch.tensor([0.125])
+    assert flt([0.0], [1.0]).action == [0.125]
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.filterwarnings("ignore::safe_wrappers.SlowModelWarning")
+def test_inference_mode_changes_nothing(compiled):
+    with torch.inference_mode():
+        wall = Wall()
+        system = double_integrator(lambda x: wall(x[0]) if compiled or x[0] < 1e9 else x[0])
+        flt = sw.DYSFilter(system, alpha=2)
+        assert system.compiled == compiled
+        assert flt(torch.tensor([0.0, 0.6]), torch.ones(1)).action.item() == pytest.approx(-0.4, abs=1e-4)
+        wall.position += 0.1
+        assert flt(torch.tensor([0.0, 0.6]), torch.ones(1)).action.item() == pytest.approx(0, abs=1e-4)
+
+
 def test_changes_to_index_tensors_are_followed():
     which = torch.tensor([0])
     flt = sw.DYSFilter(integrator(lambda x: 1 - x[which], n=2), alpha=1, guard=False)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._arrays import to_floats
 from . import eager
 from .model import Model, StateFunction
-from .precision import in_double
+from .precision import default_to_double, in_double
 from .structure import probe_states
 
 MAX_STATE_DIM, MAX_MARGINS, MAX_INPUTS = 512, 512, 64
@@ -71,6 +71,7 @@ def check_duration(name: str, seconds: object) -> None:
 
 
 @torch.no_grad()
+@default_to_double()
 def check_derivatives(model: Model, states: Tensor) -> None:
     """A trip through `math`, `float` or NumPy drops a derivative in silence; finite differences notice."""
     remedy = "Write it in torch operations: not math or NumPy, and not float() or .item() on what it returns."

@@ -1,7 +1,7 @@
 """Running a user's torch code in float64, whichever precision its constants and networks are in."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,10 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 @contextmanager
 def default_to_double() -> Iterator[None]:
-    previous = torch.get_default_dtype()
+    """Also leaves inference mode, in which every derivative would come out as zero."""
+    previous, gradients = torch.get_default_dtype(), torch.is_grad_enabled()
     torch.set_default_dtype(torch.float64)
     try:
-        yield
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            torch.set_grad_enabled(gradients)
+            yield
     finally:
         torch.set_default_dtype(previous)
 

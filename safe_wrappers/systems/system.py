@@ -143,8 +143,10 @@ class System:
         return System(**self._given)
 
     def _build(self) -> None:
+        owners = [getattr(function, "__self__", None) for function in self._given.values()]
+        modules = [owner for owner in owners if isinstance(owner, torch.nn.Module)]
         try:
-            self._backend: Backend = CompiledBackend(self._model, self._examples, self._varying)
+            self._backend: Backend = CompiledBackend(self._model, self._examples, self._varying, modules)
         except Untraceable as reason:
             check_derivatives(self._model, self._examples)
             warnings.warn(

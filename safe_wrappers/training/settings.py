@@ -72,6 +72,8 @@ class Settings:
             if getattr(self, name) is None:
                 setattr(self, name, derived.get(name))
             value = getattr(self, name)
+            if type(value) is not each.type and (type(value), each.type) != (int, float):
+                raise RunError(f"{flag(name)} must be of type {getattr(each.type, '__name__', '')}, not {value!r}.")
             if choices and value not in choices:
                 raise RunError(f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
             if name in _RANGES and not _RANGES[name][0] <= value <= _RANGES[name][1]:

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import Module
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..._arrays import Floats, to_floats
 from ..backend import Backend, Routine
@@ -23,14 +25,17 @@ from .tracer import Tracer
 class CompiledBackend(Backend):
     """Raises `Untraceable` unless the graph agrees with the user's functions at the example states."""
 
-    def __init__(self, model: Model, examples: Tensor, varying: set[int]) -> None:
+    def __init__(self, model: Model, examples: Tensor, varying: set[int], modules: list[Module]) -> None:
         super().__init__(model)
         self.parameters = Parameters(varying)
         actions = torch.linspace(-0.4, 0.3, len(examples) * model.m, dtype=torch.float64).reshape(-1, model.m)
         names = [name for name in ("f", "g", "h0", "low", "high", "step", "backup") if getattr(model, name)]
         arguments = {name: (examples, actions) if name == "step" else (examples,) for name in names}
 
-        traces = {name: self._trace_function(name, *arguments[name]) for name in names}
+        for module in modules:
+            self.parameters.watch_module(module)
+        with register_module_forward_pre_hook(self.parameters.watch_module):
+            traces = {name: self._trace_function(name, *arguments[name]) for name in names}
         self.symbols = self.parameters.symbols()
         self.parameters.refresh()
         self._graphs = {

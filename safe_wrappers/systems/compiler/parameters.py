@@ -1,8 +1,11 @@
 """The tensors that a model's functions use, kept in step with the numbers that compiled code reads."""
 
+from typing import Any
+
 import casadi as ca
 import numpy as np
 from torch import Tensor
+from torch.nn import Module
 
 from ..._arrays import to_floats
 from .symbolic import SX, Symbolic, Untraceable
@@ -37,6 +40,7 @@ class Parameters:
     def __init__(self, varying: set[int]) -> None:
         self._varying = varying
         self._watched: dict[int, _Watched] = {}
+        self._holders: dict[tuple[int, str], tuple[dict[str, Any], str, Tensor]] = {}
         self._count = 0
         self.values = np.zeros(MAX_PARAMETERS)
 
@@ -54,6 +58,14 @@ class Parameters:
         index = np.where(watched.fixed, 0, 1 + np.arange(tensor.numel()))
         return Symbolic(ca.vertcat(0, watched.symbols), index).column()
 
+    def watch_module(self, module: Module, *_: Any) -> None:
+        """Notice if a module's tensors are replaced, as `.to()` and assignment do, and not just changed."""
+        for each in module.modules():
+            for holder in (each._parameters, each._buffers, vars(each)):
+                for name, tensor in holder.items():
+                    if isinstance(tensor, Tensor):
+                        self._holders[id(holder), name] = holder, name, tensor
+
     def symbols(self) -> SX:
         return ca.vertcat(ca.SX(0, 1), *(watched.symbols for watched in self._watched.values()))
 
@@ -62,6 +74,9 @@ class Parameters:
 
     def refresh(self) -> bool:
         """Copy in whatever has changed. False means that the model must be traced again."""
+        for holder, name, tensor in self._holders.values():
+            if holder.get(name) is not tensor and id(tensor) in self._watched:
+                return False
         for watched in self._watched.values():
             if (contents := watched.read()) != watched.seen:
                 values = watched.view.ravel()

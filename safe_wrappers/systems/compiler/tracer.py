@@ -77,6 +77,9 @@ class Tracer(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Untraceable("it draws random numbers")
+        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            with self:  # autograd splits these up before they get here, except for tensors from inference mode
+                return func.decompose(*args, **kwargs)
         if name == "_linalg_check_errors":
             return None
         if name == "lift_fresh" or name.startswith("new_") or name.endswith("_like"):
