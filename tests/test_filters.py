@@ -159,6 +159,8 @@ def test_float32_rounding_keeps_an_action_inside_its_bounds():
         (np.zeros(1), np.array([np.inf]), "action is NaN or infinite"),
         (np.zeros((3, 1)), np.array([[0], [np.nan], [0]]), "in sample 1"),
         (torch.zeros(1), torch.tensor([torch.nan], requires_grad=True), "action is NaN"),
+        (np.zeros(1), np.zeros(1, np.float16), "half precision"),
+        (np.zeros(1), torch.zeros(1).bfloat16(), "half precision"),
         (np.zeros(2), np.zeros(1), "state has 1 entries"),
         (np.zeros(1), 0.5, "action has 1 entries"),
         (np.zeros((3, 1)), np.zeros((2, 1)), "one action per state"),

@@ -1,6 +1,5 @@
 """`SafetyFilter`: what both methods share, from the caller's arrays to a result."""
 
-import copy
 import math
 import warnings
 from dataclasses import dataclass
@@ -90,6 +89,7 @@ class SafetyFilter:
             and type(action) is ndarray
             and state.shape == self._one_state
             and action.shape == self._one_action
+            and action.itemsize >= 4
             and self._solver.exact_finish
         ):  # one control step is all overhead, so it skips the batch handling below
             program, safe, double = self._current(), action.astype(_DOUBLE), action.dtype is _DOUBLE
@@ -138,11 +138,7 @@ class SafetyFilter:
     def within(self, low: Floats, high: Floats) -> Self:
         """This filter with its actions kept inside a box as well; itself, if they already are."""
         system = self._system.within(low, high)
-        if system is self._system:
-            return self
-        tightened = copy.copy(self)
-        SafetyFilter.__init__(tightened, system, self._barrier, self._guard, self._solver, self._ranges)
-        return tightened
+        return self if system is self._system else type(self)(system, **self.settings())
 
     def _warn_unsafe(self) -> None:
         if not self._warned:
@@ -173,12 +169,15 @@ class SafetyFilter:
         states, actions, batch = self._flatten(state, action)
         program, tensor = self._current(), first_tensor(action, state)
         example = action if tensor is None else tensor
+        precision = getattr(example, "itemsize", 8)
+        if precision == 2 and "float" in str(getattr(example, "dtype", "")):
+            raise ValueError("Rounding to half precision would undo the action's certificate. Pass float32 or float64.")
         through_rows = tensor is not None and self._model_needs_gradient(state)
         differentiate = through_rows or needs_gradient(action)
         if differentiate or not self._solver.exact_finish:
             projection = self._projection(state, states, action, batch, through_rows)
 
-        rounds = getattr(example, "itemsize", 8) < 8
+        rounds = precision < 8
         if self._solver.exact_finish:
             report = self._run_batch(program.filtering, states, actions, rounds)
         else:
@@ -207,7 +206,9 @@ class SafetyFilter:
         _check_finite(states)
         program = self._current()
         if through_rows:
-            table: Any = self._differentiable_rows(torch.as_tensor(state), batch)
+            table: Any = self._differentiable_rows(
+                state if isinstance(state, Tensor) else torch.tensor(to_floats(state)), batch
+            )
         else:
             table = program.rows(states).reshape(*batch, program.rows.width)
         A, b, low, high = (table[..., columns] for columns in program.columns)

@@ -1,8 +1,6 @@
 """What it takes to run formulas: the interface that the compiled and the torch backend share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -10,8 +8,6 @@ from torch import Tensor
 from .._arrays import Floats
 from . import kernels
 from .model import Formula, Model
-
-T = TypeVar("T")
 
 
 class Routine(ABC):
@@ -48,17 +44,13 @@ class Backend(ABC):
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._built: dict[Hashable, Any] = {}
+        self._built: dict[Formula, Routine] = {}
 
     def routine(self, formula: Formula, entries: int, *, repeats: bool = False) -> Routine:
         """With `repeats`, the formula is applied to each row again and again until its first entry is set."""
-        return self.once(formula, lambda: self._build(formula, entries, repeats))
-
-    def once(self, key: Hashable, build: Callable[[], T]) -> T:
-        if key not in self._built:
-            self._built[key] = build()
-        result: T = self._built[key]
-        return result
+        if formula not in self._built:
+            self._built[formula] = self._build(formula, entries, repeats)
+        return self._built[formula]
 
     @abstractmethod
     def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine: ...
