@@ -12,7 +12,7 @@ Ints: TypeAlias = NDArray[np.int64]
 Values: TypeAlias = ArrayLike | Tensor
 
 
-_DOUBLE = np.dtype(np.float64)
+DOUBLE = np.dtype(np.float64)
 
 
 def refuse_export() -> None:
@@ -34,7 +34,7 @@ def to_floats(values: Values) -> Floats:
 def view_floats(values: NDArray[Any] | Tensor) -> Floats:
     """As a kernel takes them: contiguous, writable and float64. A copy only if it must be."""
     array = _numpy(values) if isinstance(values, Tensor) else values
-    return array if array.dtype is _DOUBLE and array.flags.carray else np.array(array, np.float64, order="C")
+    return array if array.dtype is DOUBLE and array.flags.carray else np.array(array, np.float64, order="C")
 
 
 def _numpy(tensor: Tensor) -> NDArray[Any]:

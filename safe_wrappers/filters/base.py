@@ -10,7 +10,18 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .._arrays import Floats, Ints, Values, first_tensor, like, needs_gradient, reject, to_floats, with_gradient_of
+from .._arrays import (
+    DOUBLE,
+    Floats,
+    Ints,
+    Values,
+    first_tensor,
+    like,
+    needs_gradient,
+    reject,
+    to_floats,
+    with_gradient_of,
+)
 from ..barriers import Barrier
 from ..solver import DYS, Projection, project
 from ..solver.batch_kernels import STATUS
@@ -22,7 +33,6 @@ from .program import Program
 
 _STATUSES, _UNSAFE = tuple(Status), Status.UNSAFE
 _NO_REPORT = np.zeros((0, 2))
-_DOUBLE = np.dtype(np.float64)
 
 
 @dataclass(slots=True)
@@ -92,8 +102,8 @@ class SafetyFilter:
             and action.itemsize >= 4
             and self._solver.exact_finish
         ):  # one control step is all overhead, so it skips the batch handling below
-            program, safe, double = self._current(), action.astype(_DOUBLE), action.dtype is _DOUBLE
-            code = program.run(program.filtering, state.astype(_DOUBLE), safe, not double, _NO_REPORT)
+            program, safe, double = self._current(), action.astype(DOUBLE), action.dtype is DOUBLE
+            code = program.run(program.filtering, state.astype(DOUBLE), safe, not double, _NO_REPORT)
             if code < 0:
                 _explain(state, action)
             status = _STATUSES[code % FEASIBLE]

@@ -1,6 +1,5 @@
 """The exact solve of a batch, and the implicit gradient of any solve."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +65,6 @@ def implicit_gradients(
     to_A = np.zeros(problem.A.shape if wanted[1] else (1, 0))
     if wanted[1] or wanted[2]:
         kernels.gradient_to_rows(problem.columns, actions, reports, to_nominal, to_b, to_A)
-    at_high = actions >= problem.high if wanted[3] or wanted[4] else math.nan
-    to_low = (incoming - to_nominal) * (1 - at_high) if wanted[3] else None
-    return [to_nominal, to_A, to_b, to_low, incoming * at_high if wanted[4] else None]
+    to_low = (incoming - to_nominal) * (actions < problem.high) if wanted[3] else None
+    to_high = incoming * (actions >= problem.high) if wanted[4] else None
+    return [to_nominal, to_A, to_b, to_low, to_high]

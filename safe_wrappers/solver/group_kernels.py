@@ -1,6 +1,6 @@
 """Splitting one problem into groups of inputs that share no row in play, to be solved apart."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._jit import helper, inlined
 from .._span_kernels import Matrix, Vector, integers, vector
@@ -82,10 +82,11 @@ def entries(groups: Groups, i: int) -> Vector:
 
 
 @inlined
-def row_times(groups: Groups, i: int, u: Vector) -> float:
+def row_times(rows: Any, i: int, u: Vector) -> float:
+    """For any record with `values`, `columns` and `starts`."""
     total = 0.0
-    for e in range(groups.starts[i], groups.starts[i + 1]):
-        total += groups.values[e] * u[groups.columns[e]]
+    for e in range(rows.starts[i], rows.starts[i + 1]):
+        total += rows.values[e] * u[rows.columns[e]]
     return total
 
 

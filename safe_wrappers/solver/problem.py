@@ -86,14 +86,13 @@ def lay_out(action: Shape, A: Shape, b: Shape, low: Shape, high: Shape, columns:
     shapes = [tuple(shape) for shape in (action, A, b, low, high, *([] if columns is None else [columns]))]
     try:
         (*_, m), (*_, k, width) = action, A
-        entries: list[Shape] = [(m,), (k, width), (k,), (m,), (m,), (k, width)]
+        entries: list[Shape] = [(m,), (k, width), (k,), (m,), (m,), (k, width)][: len(shapes)]
         if m == 0 or shapes[2][-1:] != (k,) or (columns is None and width != m):
             raise ValueError
-        pairs = list(zip(shapes, entries, strict=False))
-        whole = [np.broadcast_shapes(shape, own) for shape, own in pairs]
-        if any(shape[-len(own) :] != own for shape, own in zip(whole, entries, strict=False)):
+        whole = list(map(np.broadcast_shapes, shapes, entries))
+        if any(shape[-len(own) :] != own for shape, own in zip(whole, entries, strict=True)):
             raise ValueError
-        batches = [shape[: -len(own)] for shape, own in zip(whole, entries, strict=False)]
+        batches = [shape[: -len(own)] for shape, own in zip(whole, entries, strict=True)]
         batch = np.broadcast_shapes(*batches)
     except ValueError:
         given = ", ".join(map("{} {}".format, ("action", "A", "b", "low", "high", "columns"), shapes))
@@ -104,9 +103,8 @@ def lay_out(action: Shape, A: Shape, b: Shape, low: Shape, high: Shape, columns:
 
     samples = math.prod(batch)
     shared = [math.prod(own) == 1 and samples > 0 for own in batches]
-    full = [own if one else (*batch, *own) for one, own in zip(shared, entries, strict=False)]
-    full = [shape if one else wide for one, shape, wide in zip(shared, whole, full, strict=True)]
-    tables: list[Shape] = [(1 if one else samples, math.prod(own)) for one, own in zip(shared, entries, strict=False)]
+    full = [shape if one else (*batch, *own) for one, shape, own in zip(shared, whole, entries, strict=True)]
+    tables: list[Shape] = [(1 if one else samples, math.prod(own)) for one, own in zip(shared, entries, strict=True)]
     if columns is None and (m > MAX_DENSE_INPUTS or math.prod(tables[1]) > MAX_DENSE_ENTRIES):
         raise ValueError(
             f"A has shape {shapes[1]}, and dense rows are limited to {MAX_DENSE_INPUTS:,} inputs and "

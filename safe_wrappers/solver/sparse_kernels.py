@@ -97,14 +97,6 @@ def _load_face(groups: Groups, face: Face, multipliers: Vector) -> int:
     return count
 
 
-@inlined
-def _face_times(face: Face, p: int, u: Vector) -> float:
-    total = 0.0
-    for e in range(face.starts[p], face.starts[p + 1]):
-        total += face.values[e] * u[face.columns[e]]
-    return total
-
-
 @helper
 def _conjugate_gradients(face: Face, first: int, count: int, tolerance: float) -> bool:
     """Move `solution` by the x with N Nᵀx = residual, for some of the face's rows N. Returns whether it got there.
@@ -127,7 +119,7 @@ def _conjugate_gradients(face: Face, first: int, count: int, tolerance: float) -
             for e in range(starts[p], starts[p + 1]):
                 face.spread[face.columns[e]] += face.values[e] * along
         for p in range(count):
-            image[p] = _face_times(face, first + p, face.spread) if solution[p] > floor[p] else 0.0
+            image[p] = row_times(face, first + p, face.spread) if solution[p] > floor[p] else 0.0
         curvature = dot(direction, image)
         step, leaving = squares / curvature if curvature > FLAT * dot(direction, direction) else math.inf, -1
         for p in range(count):
@@ -247,7 +239,7 @@ def weigh_rows(
             return False
     count = _load_face(groups, face, multipliers)
     for p in range(count):
-        face.residual[p], face.solution[p], face.floor[p] = _face_times(face, p, gradient), 0.0, -math.inf
+        face.residual[p], face.solution[p], face.floor[p] = row_times(face, p, gradient), 0.0, -math.inf
     if not _solve_face(face, count, 1e-14 * math.sqrt(dot(gradient, gradient)), 0.0):
         return False
     for p in range(count):
