@@ -28,14 +28,14 @@ def head_for(env, states, targets, damping):
     return np.clip(np.column_stack([np.cos(turn) - damping * states[:, 3], 2 * turn]), -1, 1)
 
 
-def cbfpy_filter(f, g, h, state_dim):
-    """cbfpy with its fastest back end and default gains, for second-order margins and actions in [-1, 1]²."""
+def cbfpy_filter(f, g, h, state_dim, inputs=2):
+    """cbfpy with its fastest back end and default gains, for second-order margins and actions in [-1, 1]."""
     from cbfpy import CBF, CBFConfig
 
     methods = {"f": staticmethod(f), "g": staticmethod(g), "h_2": staticmethod(h)}
     config = type("Config", (CBFConfig,), methods)
-    limits = {"u_min": -np.ones(2), "u_max": np.ones(2)}
-    return CBF.from_config(config(n=state_dim, m=2, backend="elastiqp", solver_tol=1e-5, **limits)).safety_filter
+    limits = {"u_min": -np.ones(inputs), "u_max": np.ones(inputs)}
+    return CBF.from_config(config(n=state_dim, m=inputs, backend="elastiqp", solver_tol=1e-5, **limits)).safety_filter
 
 
 def cbfpy_for_arena(env, arena):

@@ -19,8 +19,7 @@ OBSTACLE_RADII = (0.35, 0.7)
 GAP = 0.5  # between any two surfaces, so that the robot always fits through
 MAX_OBSTACLES = 100
 OBSERVED_OBSTACLES = 3
-OBSERVATION_SIZE = 7 + 3 * OBSERVED_OBSTACLES
-BODY, GOAL, OBSTACLES = slice(0, 4), slice(4, 6), slice(6, None)
+ARRIVAL_REWARD, CONTACT_PENALTY, COST_PER_SECOND = 5.0, 5.0, 0.2
 
 
 @dataclass(frozen=True)
@@ -38,42 +37,59 @@ class Arena:
 
     @property
     def state_dim(self) -> int:
-        return 6 + 3 * self.num_obstacles
+        return self.robot.size + 2 + 3 * self.num_obstacles
+
+    @property
+    def observation_size(self) -> int:
+        return 3 + self.robot.size + 3 * OBSERVED_OBSTACLES
+
+    body = property(lambda self: slice(0, self.robot.size))
+    goal = property(lambda self: slice(self.robot.size, self.robot.size + 2))
+    obstacles = property(lambda self: slice(self.goal.stop, self.goal.stop + 3 * self.num_obstacles))
 
     @property
     def half_width(self) -> float:
         return 1.5 * math.sqrt(max(self.num_obstacles, 4))
 
+    def walls(self, x: Tensor) -> Tensor | float:
+        """Their distance from the centre."""
+        return self.half_width
+
+    def reward(self, arrived: Tensor, contact: Tensor, dt: float) -> Tensor:
+        """For a step, besides the metres gained on the goal."""
+        return ARRIVAL_REWARD * arrived - CONTACT_PENALTY * contact - COST_PER_SECOND * dt
+
     def f(self, x: Tensor) -> Tensor:
-        return torch.cat([self.robot.drift(x[BODY]), torch.zeros(self.state_dim - 4)])
+        return torch.cat([self.robot.drift(x[self.body]), torch.zeros(self.state_dim - self.robot.size)])
 
     def g(self, x: Tensor) -> Tensor:
-        return torch.cat([self.robot.gain(x[BODY]), torch.zeros(self.state_dim - 4, 2)])
+        return torch.cat([self.robot.gain(x[self.body]), torch.zeros(self.state_dim - self.robot.size, 2)])
 
     def h0(self, x: Tensor) -> Tensor:
         """The robot's clearance from each obstacle, then from the right, top, left and bottom walls."""
-        discs = x[OBSTACLES].reshape(-1, 3)
+        discs = x[self.obstacles].reshape(-1, 3)
         to_discs = (discs[:, :2] - x[:2]).norm(dim=1) - discs[:, 2]
-        return torch.cat([to_discs, self.half_width - x[:2], self.half_width + x[:2]]) - ROBOT_RADIUS
+        return torch.cat([to_discs, self.walls(x) - x[:2], self.walls(x) + x[:2]]) - ROBOT_RADIUS
 
     def observe(self, x: Tensor) -> Tensor:
-        frame, to_goal = self.robot.frame(x[BODY]), x[GOAL] - x[:2]
+        frame, to_goal = self.robot.frame(x[self.body]), x[self.goal] - x[:2]
         nearness = torch.exp(-self.h0(x).clamp(min=0))
         walls = nearness[-4:] ** 2
         parts = [
             frame @ _direction(to_goal),
             torch.tanh(to_goal.norm() / 3)[None],
-            torch.tanh(frame @ self.robot.drift(x[BODY])[:2] / 2),
+            torch.tanh(frame @ self.robot.drift(x[self.body])[:2] / 2),
             frame @ (walls[:2] - walls[2:]),
+            torch.tanh(x[4 : self.robot.size] / torch.tensor([1.0, 4.0])[: self.robot.size - 4]),  # tilt, and its rate
         ]
-        bearings = _direction(x[OBSTACLES].reshape(-1, 3)[:, :2] - x[:2]) @ frame.T
+        bearings = _direction(x[self.obstacles].reshape(-1, 3)[:, :2] - x[:2]) @ frame.T
         unseen = nearness[:-4]
         for _ in range(min(OBSERVED_OBSTACLES, self.num_obstacles)):
             nearest = unseen == unseen.max()
             parts += [torch.where(nearest, unseen, 0.0) @ bearings, unseen.max()[None]]
             unseen = torch.where(nearest, 0.0, unseen)
         seen = torch.cat(parts).clamp(-1, 1)
-        return torch.cat([seen, torch.zeros(OBSERVATION_SIZE - len(seen))])
+        return torch.cat([seen, torch.zeros(self.observation_size - len(seen))])
 
     def draw_layouts(self, random: np.random.Generator, count: int) -> NDArray[np.float64]:
         """Up to `count` starts at rest, across the arena from their goals, with an obstacle in between."""

@@ -1,18 +1,22 @@
 """What the picture needs to know about one step."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from safe_wrappers import Status
-
 
 class Moment(NamedTuple):
-    """The state after a step, and the action that led there. The status is None where no filter ran."""
+    """The state after a step, and what led there. For a swarm, each field from `state` on has a row per robot.
 
+    The status is None where no filter ran.
+    """
+
+    steps: int
     state: NDArray[np.float64]
-    executed: NDArray[np.float64]
-    nominal: NDArray[np.float64]
-    status: Status | None
-    contact: bool
+    contact: Any
+    arrived: Any
+    executed: Any = 0.0
+    nominal: Any = 0.0
+    status: Any = None
+    stalled: Any = False

@@ -1,7 +1,7 @@
 """Stepping a batch of arenas. The single and the vector environment are both views of this."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -9,66 +9,18 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
-from safe_wrappers.systems import Model
-from safe_wrappers.systems.integrator import flow, next_piece
-from safe_wrappers.systems.model import Record
+from safe_wrappers.systems import AnySystem, Model
 
-from .arena import BODY, GOAL, GOAL_RADIUS, OBSERVATION_SIZE, OBSTACLES, ROBOT_RADIUS, Arena, system_of
+from .arena import Arena, system_of
+from .motion import ARRIVED, CONTACT, HEADER, PIECE, REWARD, Move
 
-ARRIVAL_REWARD, CONTACT_PENALTY, COST_PER_SECOND = 5.0, 5.0, 0.2
-SMALLEST_PIECE = 2.0**-16  # the path then lies within 1e-10 m of its chord
+if TYPE_CHECKING:
+    from .canvas import Canvas
 
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
-
-@dataclass(frozen=True)
-class _Motion(Record):
-    finished: Tensor
-    contact: Tensor
-    arrived: Tensor
-    reward: Tensor
-    elapsed: Tensor
-    piece: Tensor
-    action: Tensor
-    state: Tensor
-
-
-_CONTACT, _ARRIVED, _REWARD, _PIECE, _ACTION, _STATE = 1, 2, 3, 5, slice(6, 8), slice(8, None)
-
-
-@dataclass(frozen=True)
-class _Move:
-    """One piece of a step. A piece is halved until its path is proved clear, or a point of it touches."""
-
-    arena: Arena
-
-    def __call__(self, model: Model, row: Tensor) -> Tensor:
-        now = _Motion.unpack(row, [*[()] * 6, (2,), (model.n,)])
-        x, duration = now.state, now.piece * model.dt
-        piece = flow(model, x, now.action, duration)
-        # A path with bounded acceleration stays within a·t²/8 of its chord.
-        sag = self.arena.robot.largest_acceleration(x[BODY], piece.end[BODY], now.action) * duration**2 / 8
-        clearance = self._chord_clearance(x, piece.end[:2])
-        touches = (now.contact > 0) | (clearance + sag < 0)
-        retry = (~piece.accurate | (~touches & (clearance < sag))) & (now.piece > SMALLEST_PIECE)
-
-        elapsed, next_size = next_piece(now.elapsed, now.piece, retry)
-        state = torch.where(retry, x, piece.end)
-        contact = torch.where(retry, now.contact, (touches | (clearance < 0)).double())
-        distance = (state[GOAL] - state[:2]).norm()
-        arrived = (distance <= GOAL_RADIUS) & (contact == 0)
-        ending = ARRIVAL_REWARD * arrived - CONTACT_PENALTY * contact - COST_PER_SECOND * model.dt
-        reward = now.reward + (x[GOAL] - x[:2]).norm() - distance + torch.where(elapsed == 1, ending, 0.0)
-        changes = {"contact": contact, "arrived": arrived, "reward": reward, "piece": next_size, "state": state}
-        return replace(now, finished=elapsed == 1, elapsed=elapsed, **changes).pack()
-
-    def _chord_clearance(self, x: Tensor, end: Tensor) -> Tensor:
-        discs, chord = x[OBSTACLES].reshape(-1, 3), end - x[:2]
-        to_centres = discs[:, :2] - x[:2]
-        along = (to_centres @ chord / (chord @ chord + 1e-300)).clamp(0, 1)
-        to_discs = (to_centres - along[:, None] * chord).norm(dim=1) - discs[:, 2]
-        to_walls = self.arena.half_width - torch.cat([x[:2], end]).abs()
-        return torch.cat([to_discs, to_walls]).min() - ROBOT_RADIUS
+ACTION, STATE = slice(HEADER, HEADER + 2), slice(HEADER + 2, None)
 
 
 @dataclass(frozen=True)
@@ -80,62 +32,81 @@ class _Report:
 
 
 class Simulation:
-    def __init__(self, arena: Arena, dt: float, count: int) -> None:
-        self.arena, self.system = arena, system_of(arena, dt)
-        self.observation_space = spaces.Box(-1.0, 1.0, (OBSERVATION_SIZE,), np.float32)
-        self.action_space = spaces.Box(-1.0, 1.0, (2,), np.float32)
-        self._table = np.zeros((count, 8 + arena.state_dim))
+    """One robot in each of `count` arenas.
+
+    Args:
+        agents: The shape of the robots that share an arena, which is () if each is alone.
+    """
+
+    trail_length: int | None = None
+    """How many of the latest steps the picture shows."""
+
+    def __init__(self, arena: Arena, dt: float, count: int, agents: tuple[int, ...] = ()) -> None:
+        self.arena, self.dt, self._batch = arena, dt, (count, *agents)
+        self.system: AnySystem = system_of(arena, dt)
+        self.observation_space = spaces.Box(-1.0, 1.0, (*agents, arena.observation_size), np.float32)
+        self.action_space = spaces.Box(-1.0, 1.0, (*agents, 2), np.float32)
+        self._table = np.zeros((*self._batch, STATE.start + arena.state_dim))
         self._layouts = np.zeros((0, arena.state_dim))
         self._bind()
 
-    def _bind(self) -> None:
-        backend = self.system.backend()
-        self._move = backend.routine(_Move(self.arena), self._table.shape[1], repeats=True)
-        self._report = backend.routine(_Report(self.arena), self.arena.state_dim)
-
     @property
     def states(self) -> Floats:
-        return self._table[:, _STATE]
+        return self._table[..., STATE]
 
-    def reset(self, rows: NDArray[np.bool_], random: np.random.Generator, reseeded: bool, state: Any = None) -> None:
+    def reset(self, rows: Mask, random: np.random.Generator, reseeded: bool, state: Any = None) -> None:
         """Give these rows new layouts, or the state given."""
-        wanted, n = int(rows.sum()), self.arena.state_dim
-        self._table[rows, : _STATE.start] = 0.0
+        shape = self.states.shape
+        self._table[rows, ..., : STATE.start] = 0.0
         if reseeded:
             self._layouts = self._layouts[:0]
-        if state is not None:
-            if np.shape(state) not in ((n,), self.states.shape) or not np.isfinite(state).all():
-                raise ValueError(f"options['state'] must hold {n} finite entries per environment, but is {state}.")
-            self.states[rows] = np.broadcast_to(state, self.states.shape)[rows]
-            return
-        while len(self._layouts) < wanted:  # drawn ahead in bulk, since a layout costs more than many steps
-            self._layouts = np.vstack([self._layouts, self.arena.draw_layouts(random, max(wanted, 64))])
-        self.states[rows], self._layouts = self._layouts[:wanted], self._layouts[wanted:]
+        if state is None:
+            self.states[rows] = self._draw(random, int(rows.sum()))
+        elif np.shape(state) in (shape[1:], shape) and np.isfinite(state).all():
+            self.states[rows] = np.broadcast_to(state, shape)[rows]
+        else:
+            raise ValueError(f"options['state'] must be finite, of shape {shape[1:]} per environment, but is {state}.")
 
-    def step(self, actions: Any) -> tuple[Floats, NDArray[np.bool_]]:
+    def step(self, actions: Any) -> tuple[Floats, Mask]:
         """Returns the rewards, and which episodes have ended. Actions are clipped to their bounds."""
-        if np.shape(actions) != (len(self._table), 2) or not np.isfinite(actions).all():
-            raise ValueError(f"Each environment takes an action of two finite numbers, but got {actions}.")
+        if np.shape(actions) != (*self._batch, 2) or not np.isfinite(actions).all():
+            raise ValueError(f"Each robot takes an action of two finite numbers, but got {actions}.")
         table = self._table
-        table[:, :_PIECE], table[:, _PIECE] = 0.0, 1.0
-        table[:, _ACTION] = np.minimum(np.maximum(actions, -1.0), 1.0)
-        self._move(table)
-        return table[:, _REWARD].copy(), table[:, _CONTACT] + table[:, _ARRIVED] > 0
+        table[..., :PIECE], table[..., PIECE] = 0.0, 1.0
+        table[..., ACTION] = np.minimum(np.maximum(actions, -1.0), 1.0)
+        self._move(table.reshape(-1, table.shape[-1]))
+        return table[..., REWARD].copy(), table[..., CONTACT] + table[..., ARRIVED] > 0
 
     def report(self) -> tuple[NDArray[np.float32], dict[str, NDArray[Any]]]:
         """The observations and the entries of `info`, a row per environment, in new arrays."""
-        n, states = self.arena.state_dim, self.states.copy()
-        values = self._report(states)
-        model = values[:, OBSERVATION_SIZE:]
-        return values[:, :OBSERVATION_SIZE].astype(np.float32), {
+        n, size, states = self.arena.state_dim, self.arena.observation_size, self.states.copy()
+        values = self._report(states.reshape(-1, n)).reshape(*self._batch, -1)
+        model = values[..., size:]
+        return values[..., :size].astype(np.float32), {
             "state": states,
-            "f": model[:, :n],
-            "g": model[:, n : 3 * n].reshape(-1, n, 2),
-            "h0": model[:, 3 * n :],
-            "goal": states[:, GOAL].copy(),
-            "cost": self._table[:, _CONTACT].copy(),
-            "is_success": self._table[:, _ARRIVED] > 0,
+            "f": model[..., :n],
+            "g": model[..., n : 3 * n].reshape(*self._batch, n, 2),
+            "h0": model[..., 3 * n :],
+            "goal": states[..., self.arena.goal].copy(),
+            "cost": self._table[..., CONTACT].copy(),
+            "is_success": self._table[..., ARRIVED] > 0,
         }
+
+    def view(self, window: bool) -> "Canvas":
+        from .drawing import ArenaView
+
+        return ArenaView(self.arena, self.dt, window)
+
+    def _draw(self, random: np.random.Generator, count: int) -> Floats:
+        while len(self._layouts) < count:  # drawn ahead in bulk, since a layout costs more than many steps
+            self._layouts = np.vstack([self._layouts, self.arena.draw_layouts(random, max(count, 64))])
+        drawn, self._layouts = self._layouts[:count], self._layouts[count:]
+        return drawn
+
+    def _bind(self) -> None:
+        system = system_of(self.arena, self.dt)
+        self._move = system.backend().routine(Move(self.arena), self._table.shape[-1], repeats=True)
+        self._report = system.backend().routine(_Report(self.arena), self.arena.state_dim)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("_move", "_report")}

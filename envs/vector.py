@@ -1,5 +1,6 @@
 """The environments in native vector form: one compiled call steps the whole batch."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -7,7 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from .arena import Arena
+from .arena import ROBOT_RADIUS, Arena
 from .moment import Moment
 from .robots import PointMass, Robot, Unicycle
 from .simulation import Simulation
@@ -15,31 +16,28 @@ from .simulation import Simulation
 Info = dict[str, Any]
 
 
-class ArenaVectorEnv(VectorEnv[Any, Any, Any]):
-    """`num_envs` copies of `ArenaEnv`, under any of Gymnasium's auto-reset modes. One seed serves them all."""
+class RobotVectorEnv(VectorEnv[Any, Any, Any]):
+    """`num_envs` arenas, under any of Gymnasium's auto-reset modes. One seed serves them all."""
 
-    robot: ClassVar[Robot]
     metadata = {"render_modes": ["rgb_array"], "autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    radius = ROBOT_RADIUS
 
     def __init__(
         self,
-        num_envs: int = 1,
-        *,
-        dt: float = 0.1,
-        num_obstacles: int = 4,
-        max_episode_steps: int = 200,
-        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
-        render_mode: str | None = None,
+        simulate: Callable[[], Simulation],
+        num_envs: int,
+        max_episode_steps: int,
+        autoreset_mode: AutoresetMode | str,
+        render_mode: str | None,
     ) -> None:
         if num_envs < 1:
             raise ValueError(f"num_envs must be at least 1, not {num_envs}.")
         if render_mode not in (None, "rgb_array"):
             raise ValueError(f"A vector environment renders to 'rgb_array' only, not {render_mode!r}.")
-        self.arena = Arena(self.robot, num_obstacles)
-        self._simulation = Simulation(self.arena, dt, num_envs)
-        self.num_envs, self.system, self.dt, self.render_mode = num_envs, self._simulation.system, dt, render_mode
+        self._simulation, self.num_envs, self.render_mode = simulate(), num_envs, render_mode
+        self.arena, self.system, self.dt = self._simulation.arena, self._simulation.system, self._simulation.dt
         self.max_episode_steps, self._mode = max_episode_steps, AutoresetMode(autoreset_mode)
-        self.metadata = self.metadata | {"autoreset_mode": self._mode, "render_fps": 1 / dt}
+        self.metadata = self.metadata | {"autoreset_mode": self._mode, "render_fps": 1 / self.dt}
         self.single_observation_space = self._simulation.observation_space
         self.single_action_space = self._simulation.action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
@@ -63,7 +61,7 @@ class ArenaVectorEnv(VectorEnv[Any, Any, Any]):
         if not self._started or (self._mode == AutoresetMode.DISABLED and stale.any()):
             raise RuntimeError(f"Environments {np.flatnonzero(stale).tolist()} need a reset() before the next step().")
         if stale.any() and np.shape(actions) == self.action_space.shape:
-            actions = np.where(stale[:, None], 0.0, actions)
+            actions = np.where(stale, 0.0, np.transpose(actions)).T
         rewards, terminated = self._simulation.step(actions)
         self._steps += 1
         if stale.any():
@@ -86,10 +84,9 @@ class ArenaVectorEnv(VectorEnv[Any, Any, Any]):
     def render(self) -> tuple[Any, ...] | None:
         if self.render_mode is None:
             return None
-        from .drawing import View
-
-        view, still = View(self.arena, self.dt, window=False), np.zeros(2)
-        return tuple(view.show([Moment(state, still, still, None, False)]) for state in self.state)
+        view, info = self._simulation.view(window=False), self._simulation.report()[1]
+        moments = map(Moment, self._steps.tolist(), info["state"], info["cost"] > 0, info["is_success"])
+        return tuple(view.show([moment]) for moment in moments)
 
     def _restart(self, rows: NDArray[np.bool_], reseeded: bool = False, state: Any = None) -> None:
         self._simulation.reset(rows, self.np_random, reseeded, state)
@@ -104,6 +101,25 @@ class ArenaVectorEnv(VectorEnv[Any, Any, Any]):
 
 def _masked(info: Info, rows: NDArray[np.bool_]) -> Info:
     return info | {f"_{key}": rows.copy() for key in info}
+
+
+class ArenaVectorEnv(RobotVectorEnv):
+    robot: ClassVar[Robot]
+
+    def __init__(
+        self,
+        num_envs: int = 1,
+        *,
+        dt: float = 0.1,
+        num_obstacles: int = 4,
+        max_episode_steps: int = 200,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        render_mode: str | None = None,
+    ) -> None:
+        def simulate() -> Simulation:
+            return Simulation(Arena(self.robot, num_obstacles), dt, num_envs)
+
+        super().__init__(simulate, num_envs, max_episode_steps, autoreset_mode, render_mode)
 
 
 class PointMassVectorEnv(ArenaVectorEnv):

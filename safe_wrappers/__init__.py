@@ -6,13 +6,14 @@ from . import vector
 from .filters import DYSFilter, FilterResult, SafetyFilter, ScaledFilter
 from .solver import DYS, Projection, SparseRows, project
 from .status import SlowModelWarning, Status, UnsafeStateWarning
-from .systems import System
+from .systems import MultiAgentSystem, System
 from .wrappers import ObserveState, SafeAction
 
 __all__ = [
     "DYS",
     "DYSFilter",
     "FilterResult",
+    "MultiAgentSystem",
     "ObserveState",
     "Projection",
     "SafeAction",
@@ -27,10 +28,15 @@ __all__ = [
     "vector",
 ]
 
-for _name in ("PointMass", "Unicycle"):
+for _name, _single, _vector, _steps in (
+    ("PointMass", "PointMassEnv", "PointMassVectorEnv", 200),
+    ("Unicycle", "UnicycleEnv", "UnicycleVectorEnv", 200),
+    ("MultiAgent", "MultiAgentEnv", "MultiAgentVectorEnv", 2000),
+    ("Quadrotor", "quadrotor_env", "quadrotor_vector_env", 2000),
+):
     _gym.register(
         f"SafeWrappers/{_name}-v0",
-        entry_point=f"safe_envs:{_name}Env",
-        vector_entry_point=f"safe_envs:{_name}VectorEnv",
-        max_episode_steps=200,
+        entry_point=f"safe_envs:{_single}",
+        vector_entry_point=f"safe_envs:{_vector}",
+        max_episode_steps=_steps,
     )

@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 
 from .systems import Model
-from .systems.model import finite_or
+from .systems.model import full_action
 
 
 class Barrier(Protocol):
     def rows(self, model: Model, degrees: tuple[int, ...], x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         """A and b at x, where h is h0(x) less any room that the caller wants kept."""
+
+    def links(self, degree: int) -> int:
+        """How many time derivatives of a margin of this relative degree its row holds."""
+
+    def lookahead(self, links: int) -> Tensor:
+        """The sum of the links' time constants, which says from how far away a row can bind."""
 
 
 def default_rate(dt: float) -> float:
@@ -34,7 +40,7 @@ class ChainedBarrier:
 
     def rows(self, model: Model, degrees: tuple[int, ...], x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         A, b = torch.zeros(model.k, model.m), torch.zeros(model.k)
-        margin, along_f, alpha = model.h0, [h], _double(self.alpha).expand(max(degrees))
+        margin, along_f, alpha = model.h0, [h], self._gains(max(degrees))
         for degree in range(1, max(degrees) + 1):
             drift, along_g = model.rates(margin, x)
             along_f.append(drift)
@@ -46,6 +52,16 @@ class ChainedBarrier:
             b = torch.where(ends_here, chain[0], b)
             margin = model.drift_rate(margin)
         return A, b
+
+    def links(self, degree: int) -> int:
+        return degree
+
+    def lookahead(self, links: int) -> Tensor:
+        return self._gains(links)[:links].reciprocal().sum()
+
+    def _gains(self, least: int) -> Tensor:
+        alpha = _double(self.alpha).reshape(-1)
+        return alpha.expand(max(least, len(alpha)))
 
 
 @dataclass(frozen=True)
@@ -69,8 +85,7 @@ class ScaledBarrier:
         q_along_f, q_along_g = model.rates(model.drift_rate(model.h0), x)
         distance, gamma, delta = h.abs() + 1e-100, _double(self.gamma), _double(self.delta)
         if self.kappa is None:
-            full_action = finite_or(torch.maximum(model.low(x).abs(), model.high(x).abs()), 1.0)
-            epsilon = q_along_g.abs() @ full_action * (model.dt / gamma)
+            epsilon = q_along_g.abs() @ full_action(model, x, 1.0) * (model.dt / gamma)
             distance = distance + torch.where(torch.tensor([degree > 1 for degree in degrees]), epsilon, 0.0)
         kappa = 1 / (2 * gamma * distance) if self.kappa is None else _double(self.kappa)
         squashed = torch.tanh((kappa * q).clamp(-10, 10))  # unclamped, sech² rounds to 0 and the row is lost
@@ -78,6 +93,12 @@ class ScaledBarrier:
         slope = distance * kappa * delta * (1 - squashed**2)
         A = slope[:, None] * q_along_g - s[:, None] * h_along_g
         return A, s * (gamma * h + q) - slope * q_along_f
+
+    def links(self, degree: int) -> int:
+        return 2
+
+    def lookahead(self, links: int) -> Tensor:
+        return _double(self.gamma).reciprocal().sum()
 
 
 def _double(gain: Any) -> Tensor:

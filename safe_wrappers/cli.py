@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,13 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = commands.add_parser("eval", help="evaluate a run", description="Evaluate a saved run on new layouts.")
     evaluate.set_defaults(command=_evaluate)
     evaluate.add_argument("folder", type=Path, metavar="DIR", help="the run")
-    evaluate.add_argument("--episodes", type=int, help="how many (default: 100, or 5 with --render)")
+    evaluate.add_argument("--episodes", type=int, help="how many (default: 100, or 5 with --render; fewer for a swarm)")
     evaluate.add_argument("--seed", type=int, default=0, help="picks the layouts (default: 0)")
     evaluate.add_argument("--filter", choices=FILTERS, help="in place of the run's own; none switches it off")
+    for field in fields(Settings):
+        if field.name in ("num_agents", "layout", "density"):
+            option = {**field.metadata, "default": argparse.SUPPRESS, "help": "for a swarm, in place of the run's own"}
+            evaluate.add_argument(flag(field.name), **option)
     evaluate.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object, not a table")
     evaluate.add_argument(
         "--render", type=Path, nargs="?", const=True, metavar="FILE.gif", help="watch in a window, or write a GIF"
@@ -72,13 +76,25 @@ def _train(out: Path | None, resume: Path | bool | None, **given: Any) -> None:
 
 
 def _evaluate(
-    folder: Path, episodes: int | None, seed: int, filter: str | None, as_json: bool, render: Path | bool | None
+    folder: Path,
+    episodes: int | None,
+    seed: int,
+    filter: str | None,
+    as_json: bool,
+    render: Path | bool | None,
+    **swarm: Any,
 ) -> None:
     from .training.evaluation import as_table, evaluate
     from .training.run import Run
 
     run = Run.open(folder)
-    episodes = (5 if render else 100) if episodes is None else episodes
+    settings = replace(run.settings, **swarm)
+    if settings.is_swarm != run.settings.is_swarm:
+        raise RunError(
+            "One quadrotor and a swarm of them observe different things. Train with the --num-agents you need."
+        )
+    usual = (1 if render else max(2000 // settings.num_agents, 2)) if settings.is_swarm else 5 if render else 100
+    episodes = usual if episodes is None else episodes
     gif = render if isinstance(render, Path) else None
-    results = evaluate(run.settings, run.load(), episodes, seed=seed, method=filter, gif=gif, window=render is True)
+    results = evaluate(settings, run.load(), episodes, seed=seed, method=filter, gif=gif, window=render is True)
     print(json.dumps(results) if as_json else as_table(results))

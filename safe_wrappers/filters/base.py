@@ -1,55 +1,53 @@
 """`SafetyFilter`: what both methods share, from the caller's arrays to a result."""
 
-import math
 import warnings
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .._arrays import (
-    DOUBLE,
-    Floats,
-    Ints,
-    Values,
-    first_tensor,
-    like,
-    needs_gradient,
-    reject,
-    to_floats,
-    with_gradient_of,
-)
+from .._arrays import DOUBLE, Floats, Values, first_tensor, like, needs_gradient, to_floats, with_gradient_of
 from ..barriers import Barrier
-from ..solver import DYS, Projection, project
+from ..solver import DYS, Projection, SparseRows, project
 from ..solver.batch_kernels import STATUS
 from ..status import Status, UnsafeStateWarning
-from ..systems import System
+from ..systems import AnySystem, System
 from .gains import Ranges, keep_in_range
-from .kernels import FEASIBLE, UNSAFE
-from .program import Program
+from .kernels import FEASIBLE, STALLED, UNSAFE
+from .program import Constraints, Method, Program, SingleProgram, explain
+from .sidestep import sidestepped
+from .swarm_program import SwarmProgram
+
+SWARM_SIDESTEP = 1.5
 
 _STATUSES, _UNSAFE = tuple(Status), Status.UNSAFE
 _NO_REPORT = np.zeros((0, 2))
+
+Shape = tuple[int, ...]
 
 
 @dataclass(slots=True)
 class FilterResult:
     """A filter's answer: plain values for one NumPy state, otherwise arrays or tensors over the batch.
 
+    For a `MultiAgentSystem`, the last batch dimension is the agents.
+
     Attributes:
         action: (..., m), the action to apply.
         status: (...), a `Status` per sample.
         certified: (...), the guard's verdict. Always false with the guard off.
         feasible: (...), the QP's verdict: whether an action within the bounds meets every row.
+        stalled: (...), whether the filter holds the system all but still, though the action would move it.
     """
 
     action: Any
     status: Any
     certified: Any
     feasible: Any
+    stalled: Any
 
 
 class SafetyFilter:
@@ -58,17 +56,25 @@ class SafetyFilter:
     Build one as `DYSFilter` or `ScaledFilter`.
     """
 
-    def __init__(self, system: System, barrier: Barrier, guard: bool, solver: DYS, ranges: Ranges) -> None:
+    def __init__(
+        self, system: AnySystem, barrier: Barrier, guard: bool, solver: DYS, sidestep: float | None, ranges: Ranges
+    ) -> None:
         if not isinstance(solver, DYS):
             raise TypeError(f"solver must be a safe_wrappers.DYS, not a {type(solver).__name__}.")
+        if sidestep is None:
+            sidestep = SWARM_SIDESTEP if guard and not isinstance(system, System) else 0.0
+        if not -10 <= sidestep <= 10:
+            raise ValueError(f"sidestep must be from -10 to 10, but is {sidestep}. Try {SWARM_SIDESTEP}.")
         self._barrier, self._guard, self._solver, self._ranges = barrier, bool(guard), solver, ranges
+        self._sidestep = float(sidestep)
         self._learnable = {name: gain for name, gain in vars(barrier).items() if isinstance(gain, Tensor)}
         self._system = system
         # A backend watches every tensor that its formulas use, so learnable gains stay out of a shared one.
         self._source = system.twin() if self._learnable else system
-        self._one_state, self._one_action = (system.state_dim,), (system.action_dim,)
+        self._one_state, self._one_action = system.state_shape, system.action_shape
         self._warned = False
-        self._program = Program(self._source, barrier, self._guard, solver)
+        self._program = self._build()
+        self._fused = isinstance(system, System) and solver.exact_finish
 
     def parameters(self) -> list[Tensor]:
         """The learnable gains, for an optimizer. Each is put back inside its valid range before it is used."""
@@ -81,7 +87,7 @@ class SafetyFilter:
         return dict(vars(self._barrier))
 
     @property
-    def system(self) -> System:
+    def system(self) -> AnySystem:
         return self._system
 
     @property
@@ -100,17 +106,19 @@ class SafetyFilter:
             and state.shape == self._one_state
             and action.shape == self._one_action
             and action.itemsize >= 4
-            and self._solver.exact_finish
+            and self._fused
         ):  # one control step is all overhead, so it skips the batch handling below
-            program, safe, double = self._current(), action.astype(DOUBLE), action.dtype is DOUBLE
+            program: SingleProgram = self._current()  # type: ignore[assignment]
+            safe, double = action.astype(DOUBLE), action.dtype is DOUBLE
             code = program.run(program.filtering, state.astype(DOUBLE), safe, not double, _NO_REPORT)
             if code < 0:
-                _explain(state, action)
+                explain(state, action)
             status = _STATUSES[code % FEASIBLE]
             if status is _UNSAFE:
                 self._warn_unsafe()
             certified = self._guard and status is not _UNSAFE
-            return FilterResult(safe if double else like(safe, action), status, certified, code >= FEASIBLE)
+            safe = safe if double else like(safe, action)
+            return FilterResult(safe, status, certified, code & FEASIBLE > 0, code >= STALLED)
         return self._filter_batch(state, action)
 
     def project(self, state: Values, action: Tensor) -> Tensor:
@@ -120,35 +128,45 @@ class SafetyFilter:
         """
         states, actions, batch = self._flatten(state, action)
         through_rows = needs_gradient(*self._learnable.values())
-        if through_rows or needs_gradient(action) or not self._solver.exact_finish:
-            projected: Tensor = self._projection(state, states, action, batch, through_rows).action
+        if through_rows or needs_gradient(action) or not self._fused:
+            projected = self._projection(state, states, action, batch, through_rows).action
         else:
-            self._run_batch(self._current().projecting, states, actions, rounds=False)
-            projected = like(actions.reshape(*batch, *self._one_action), action)
-        return projected
+            self._current().project(states, actions)  # type: ignore[attr-defined]
+            projected = like(actions, action)
+        shape = (*batch, *self._one_action)
+        return projected if projected.shape == shape else projected.reshape(shape)  # type: ignore[no-any-return]
 
     def certifies(self, state: Values) -> Any:
         """Whether each state is recoverable: the backup controller, run from it, is certified."""
-        states, actions, batch = self._flatten(state, np.zeros(self._one_action))
-        report = self._run_batch(self._current().certifying, states, actions, rounds=False)
-        certified = (report[:, 0] % FEASIBLE != UNSAFE).reshape(batch)
-        return like(certified, state) if batch or isinstance(state, Tensor) else bool(certified)
+        states, _, batch = self._flatten(state, np.zeros(self._one_action))
+        certified = self._current().certifies(states).reshape((*batch, *self._one_action[:-1]))
+        return like(certified, state) if certified.ndim or isinstance(state, Tensor) else bool(certified)
 
     def rows(self, state: Values) -> tuple[Any, Any]:
-        """A (..., k, m) and b (..., k) of the rows A u ≤ b, one per margin. Differentiable for tensors."""
+        """A (..., k, m) and b (..., k) of the rows A u ≤ b, one per margin. Differentiable for tensors.
+
+        For a `MultiAgentSystem`, A is a `SparseRows` over all agents' inputs, end to end. It holds the rows
+        that can bind within the action bounds, padded with zero rows to the longest in the batch.
+        """
         states, _, batch = self._flatten(state, np.zeros(self._one_action))
-        _check_finite(states)
-        program = self._current()
-        if isinstance(state, Tensor) and self._model_needs_gradient(state):
-            rows = program.unpack(self._differentiable_rows(state, batch))
-            return rows.A.to(state), rows.b.to(state)
-        rows = program.unpack(torch.from_numpy(program.rows(states)).reshape(*batch, program.rows.width))
-        return like(rows.A.numpy(), state), like(rows.b.numpy(), state)
+        A, b, _, _ = self._constraints(state, states, batch, isinstance(state, Tensor) and self._needs_gradient(state))
+
+        def shaped(table: Any) -> Any:
+            table = table.reshape(*batch, *table.shape[1:])
+            return table.to(state) if isinstance(state, Tensor) and isinstance(table, Tensor) else like(table, state)
+
+        return SparseRows(shaped(A.values), shaped(A.columns)) if type(A) is SparseRows else shaped(A), shaped(b)
 
     def within(self, low: Floats, high: Floats) -> Self:
         """This filter with its actions kept inside a box as well; itself, if they already are."""
         system = self._system.within(low, high)
         return self if system is self._system else type(self)(system, **self.settings())
+
+    def with_agents(self, num_agents: int) -> Self:
+        """This filter for another number of agents, with the same gains."""
+        if isinstance(self._system, System):
+            raise TypeError("This filter is for one agent. Build it on a MultiAgentSystem instead.")
+        return type(self)(self._system.with_agents(num_agents), **self.settings())
 
     def _warn_unsafe(self) -> None:
         if not self._warned:
@@ -162,18 +180,17 @@ class SafetyFilter:
                 stacklevel=3,
             )
 
+    def _build(self) -> Program:
+        method = Method(self._barrier, self._guard, self._solver, self._sidestep)
+        source = self._source
+        return SingleProgram(source, method) if isinstance(source, System) else SwarmProgram(source, method)
+
     def _current(self) -> Program:
         if self._learnable:
             keep_in_range(self._learnable, self._ranges)
-        if self._source.backend() is not self._program.backend:
-            self._program = Program(self._source, self._barrier, self._guard, self._solver)
+        if not self._program.is_current():
+            self._program = self._build()
         return self._program
-
-    def _run_batch(self, settings: Ints, states: Floats, actions: Floats, rounds: bool) -> Floats:
-        report = np.empty((len(states), 2))
-        if self._program.run(settings, states.ravel(), actions.ravel(), rounds, report) < 0:
-            _explain(states, actions)
-        return report
 
     def _filter_batch(self, state: Values, action: Values) -> FilterResult:
         states, actions, batch = self._flatten(state, action)
@@ -182,81 +199,92 @@ class SafetyFilter:
         precision = getattr(example, "itemsize", 8)
         if precision == 2 and "float" in str(getattr(example, "dtype", "")):
             raise ValueError("Rounding to half precision would undo the action's certificate. Pass float32 or float64.")
-        through_rows = tensor is not None and self._model_needs_gradient(state)
-        differentiate = through_rows or needs_gradient(action)
+        through_rows = tensor is not None and self._needs_gradient(state)
+        differentiate = through_rows or (tensor is not None and needs_gradient(action))
         if differentiate or not self._solver.exact_finish:
             projection = self._projection(state, states, action, batch, through_rows)
 
-        rounds = precision < 8
-        if self._solver.exact_finish:
-            report = self._run_batch(program.filtering, states, actions, rounds)
-        else:
-            actions, solved = projection.solution.actions.copy(), projection.solution.reports[:, STATUS]
-            report = (
-                self._run_batch(program.checking, states, actions, rounds)
-                if self._guard
-                else np.ones((len(actions), 2)) * [0, 1]
+        given = None if self._solver.exact_finish else projection.solution.actions.reshape(actions.shape)
+        report = program.filter(states, actions, precision < 8, given)
+        shape = (*batch, *self._one_action)
+        codes = report[:, 0].astype(np.int64).reshape(shape[:-1])
+        status, feasible = codes & (FEASIBLE - 1), codes & FEASIBLE > 0
+        if given is not None:
+            solved = (
+                projection.solution.reports[:, STATUS]
+                .astype(np.int64)
+                .reshape(*batch, *[1] * (len(shape) - len(batch) - 1))
             )
-            report[:, 0] = np.maximum(report[:, 0] % FEASIBLE, solved) + FEASIBLE * (solved <= Status.CORRECTED)
-        feasible, status = np.divmod(report[:, 0].astype(np.int64).reshape(batch), FEASIBLE)
-        if (status == UNSAFE).any():
+            status, feasible = (
+                np.maximum(status, solved * (solved > Status.CORRECTED)),
+                feasible & (solved <= Status.CORRECTED),
+            )
+        certified = status != UNSAFE
+        if not certified.all():
             self._warn_unsafe()
+        certified &= self._guard
 
-        safe = like(actions.reshape(*batch, *self._one_action), example)
-        certified = (status != UNSAFE) & self._guard
-        if tensor is None and not batch:
-            return FilterResult(safe, _STATUSES[status], bool(certified), bool(feasible))
+        safe = like(actions.reshape(shape), example)
+        if tensor is None:
+            if not codes.ndim:
+                return FilterResult(safe, _STATUSES[status], bool(certified), bool(feasible), bool(codes >= STALLED))
+            return FilterResult(safe, status, certified, feasible, codes >= STALLED)
         if differentiate:
-            safe = with_gradient_of(safe, like(report[:, 1].reshape(*batch, 1), projection.action) * projection.action)
-        return FilterResult(safe, *(like(np.asarray(v), example) for v in (status, certified, feasible > 0)))
+            projected = projection.action.reshape(shape)
+            safe = with_gradient_of(safe, like(report[:, 1].reshape(*shape[:-1], 1), projected) * projected)
+        return FilterResult(
+            safe, *(like(np.asarray(v), example) for v in (status, certified, feasible, codes >= STALLED))
+        )
 
-    def _projection(
-        self, state: Values, states: Floats, action: Values, batch: tuple[int, ...], through_rows: bool
-    ) -> Projection:
-        _check_finite(states)
-        program = self._current()
-        if through_rows:
-            table: Any = self._differentiable_rows(
-                state if isinstance(state, Tensor) else torch.tensor(to_floats(state)), batch
-            )
-        else:
-            table = program.rows(states).reshape(*batch, program.rows.width)
-        A, b, low, high = (table[..., columns] for columns in program.columns)
-        rows = A.reshape(*b.shape, *self._one_action)
-        return project(action, rows, b, low=low, high=high, solver=self._solver)
+    def _projection(self, state: Values, states: Floats, action: Any, batch: Shape, through_rows: bool) -> Projection:
+        """On a flat batch."""
+        A, b, low, high = constraints = self._constraints(state, states, batch, through_rows)
+        if not isinstance(action, Tensor):
+            action = to_floats(action)
+        if action.shape != (shape := (*batch, *self._one_action)):
+            action = action.expand(shape) if isinstance(action, Tensor) else np.broadcast_to(action, shape).copy()
+        if action.shape != low.shape:
+            action = action.reshape(low.shape)
+        if self._sidestep:
+            turned = sidestepped(torch.as_tensor(action), constraints, self._one_action[-1], self._sidestep)
+            action = turned.to(action) if isinstance(action, Tensor) else turned
+        return project(action, A, b, low=low, high=high, solver=self._solver)
 
-    def _model_needs_gradient(self, state: Values) -> bool:
+    def _constraints(self, state: Values, states: Floats, batch: Shape, differentiable: bool) -> Constraints:
+        if not differentiable:
+            return self._current().constraints(states)
+        tensor = state.to("cpu", torch.float64) if isinstance(state, Tensor) else torch.tensor(to_floats(state))
+        return self._current().constraints(states, tensor.expand(*batch, *self._one_state).reshape(states.shape))
+
+    def _needs_gradient(self, state: Values) -> bool:
+        """Whether the rows do."""
         own = needs_gradient(state, *self._learnable.values())
-        return own or (torch.is_grad_enabled() and self._program.backend.is_trainable())
+        return own or (torch.is_grad_enabled() and self._current().is_trainable())
 
-    def _differentiable_rows(self, state: Tensor, batch: tuple[int, ...]) -> Tensor:
-        table = state.to("cpu", torch.float64).expand(*batch, *self._one_state).reshape(-1, *self._one_state)
-        return self._program.rows.differentiable(table).reshape(*batch, self._program.rows.width)
-
-    def _flatten(self, state: Values, action: Values) -> tuple[Floats, Floats, tuple[int, ...]]:
-        """Copies of both, as (samples, entries), and the batch shape that they share."""
-        states, actions = to_floats(state), to_floats(action)
-        (n,), (m,) = self._one_state, self._one_action
-        for name, values, size in (("state", states, n), ("action", actions, m)):
-            if values.shape[-1:] != (size,):
+    def _flatten(self, state: Values, action: Values) -> tuple[Floats, Floats, Shape]:
+        """Copies of both, with a row per sample and agent, and the batch shape that they share."""
+        states, actions, rank = to_floats(state), to_floats(action), len(self._one_state)
+        for name, values, shape in (("state", states, self._one_state), ("action", actions, self._one_action)):
+            if values.shape[-rank:] != shape:
+                size = f"{shape[-1]} entries" + (f" for each of {shape[0]} agents" if rank > 1 else "")
                 raise ValueError(
-                    f"The system's {name} has {size} entries, but the {name} given has shape {values.shape}. "
-                    f"Pass shape ({size},), or (..., {size}) for a batch."
+                    f"The system's {name} has {size}, but the {name} given has shape {values.shape}. "
+                    f"Pass shape {shape}, or (..., {', '.join(map(str, shape))}) for a batch."
                 )
-        batch = states.shape[:-1]
-        if actions.shape[:-1] != batch:
+        batch = states.shape[:-rank]
+        if actions.shape[:-rank] != batch:
             try:
-                batch = np.broadcast_shapes(batch, actions.shape[:-1])
+                batch = np.broadcast_shapes(batch, actions.shape[:-rank])
             except ValueError:
                 raise ValueError(
                     f"The states have shape {states.shape} and the actions {actions.shape}. Pass one action per state."
                 ) from None
-            states, actions = (np.broadcast_to(v, (*batch, v.shape[-1])).copy() for v in (states, actions))
-        return states.reshape(math.prod(batch), n), actions.reshape(math.prod(batch), m), batch
+            states, actions = (np.broadcast_to(v, (*batch, *v.shape[-rank:])).copy() for v in (states, actions))
+        return states.reshape(-1, states.shape[-1]), actions.reshape(-1, actions.shape[-1]), batch
 
     def settings(self) -> dict[str, Any]:
         """The constructor's keyword arguments."""
-        return {**vars(self._barrier), "guard": self._guard, "solver": self._solver}
+        return {**vars(self._barrier), "guard": self._guard, "solver": self._solver, "sidestep": self._sidestep}
 
     def __getstate__(self) -> dict[str, Any]:
         self._current()  # puts learned gains back in the range that the constructor insists on
@@ -268,14 +296,3 @@ class SafetyFilter:
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
         return f"{type(self).__name__}({self._system!r}, {settings})"
-
-
-def _check_finite(states: Floats) -> None:
-    if not np.isfinite(states).all():
-        reject(~np.isfinite(states), 1, "The state is NaN or infinite", "Check the environment, or reset it.")
-
-
-def _explain(states: Floats, actions: Floats) -> NoReturn:
-    _check_finite(states)
-    reject(~np.isfinite(actions), 1, "The action is NaN or infinite", "Check the policy; it may have diverged.")
-    raise ValueError("No action lies between low(state) and high(state). Make the System's low ≤ high everywhere.")

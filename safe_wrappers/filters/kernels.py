@@ -5,22 +5,77 @@ import math
 import numpy as np
 
 from .._arrays import Floats, Ints
-from .._jit import kernel
-from .._span_kernels import ZERO, matrix, vector
+from .._jit import inlined, kernel
+from .._span_kernels import ZERO, Matrix, Vector, integers, matrix, vector
 from ..guard import kernels as guarding
-from ..solver.dense_kernels import CORRECTED, TUNING, solve, workspace, workspace_size
+from ..solver.dense_kernels import CORRECTED, TUNING, UNCHANGED, Box, solve, workspace, workspace_size
 from ..status import Status
 from ..systems.kernels import run
 
 BACKUP, UNSAFE = int(Status.BACKUP), int(Status.UNSAFE)
-PROJECT, GUARD, CHECK, CERTIFY = range(4)  # the QP alone, both, the guard alone, the backup alone
-FEASIBLE = 8  # added to the status in a sample's code
+PROJECT, GUARD, CERTIFY = range(3)  # the QP alone, the QP and the guard, the backup alone
+FEASIBLE, STALLED = 8, 16  # added to the status in a sample's code
+STALL = 0.05  # share of the speed asked for, below which an agent is stalled
 HALF_FLOAT32_STEP = 2.0**-24
+OWN_SIDESTEP = 0.1  # share of the sidestep at walls and obstacles, where more would fight the way round
 REFUSED = -1  # for values that are not finite, and for empty bounds
 
 
-def memory_size(n: int, m: int, k: int, block: int) -> int:
-    return TUNING + workspace_size(k, m) + m + block * (1 + k * m + k + 2 * m + n + guarding.memory_per_sample(n, m, k))
+def memory_size(n: int, m: int, k: int, block: int, width: int) -> int:
+    return TUNING + 1 + m + workspace_size(k, m) + block * (1 + m + width + guarding.memory_per_sample(n, m, k))
+
+
+@inlined
+def parts(row: Vector, m: int, k: int) -> tuple[Matrix, Vector, Vector, Vector]:
+    """A, b, low and high in a result of `rows.BuildRows`."""
+    A = matrix(row, (1 + m) * (1 + m), k, m)
+    return A, vector(A, k * m, k), vector(A, k * m + k, m), vector(A, k * m + k + m, m)
+
+
+@inlined
+def _squared_speed(row: Vector, u: Vector, low: Vector, high: Vector) -> float:
+    form = matrix(row, 0, 1 + len(u), 1 + len(u))
+    total: float = form[0, 0]
+    for i in range(len(u)):
+        mixed = 2.0 * form[0, 1 + i]
+        for j in range(len(u)):
+            mixed += form[1 + i, 1 + j] * min(max(u[j], low[j]), high[j])
+        total += mixed * min(max(u[i], low[i]), high[i])
+    return total
+
+
+@inlined
+def conclude(status: int, row: Vector, k: int, nominal: Vector, action: Vector, rounds: bool) -> int:
+    """Returns the status, marked if the filter holds the system still against the nominal action.
+
+    `rounds` says that the action will become float32, which must not take it out of its bounds.
+    """
+    _, _, low, high = parts(row, len(action), k)
+    for j in range(len(action) if rounds else 0):
+        if np.float32(action[j]) < low[j]:
+            action[j] += HALF_FLOAT32_STEP * abs(action[j])
+        elif np.float32(action[j]) > high[j]:
+            action[j] -= HALF_FLOAT32_STEP * abs(action[j])
+    if status == UNCHANGED:
+        return status
+    held = _squared_speed(row, action, low, high) < STALL * STALL * _squared_speed(row, nominal, low, high)
+    return status + STALLED * held
+
+
+@inlined
+def sidestep(
+    strength: float, row: Vector, columns: Vector, b: float, m: int, box: Box, nominal: Vector, action: Vector
+) -> None:
+    """Add one row's push to the action; see `sidestep.py`. With no columns, the row is dense."""
+    (low, high), excess, squares = box, -b, 0.0
+    for e in range(len(row)):
+        j = columns[e] if len(columns) else e
+        excess, squares = excess + row[e] * min(max(nominal[j], low[j]), high[j]), squares + row[e] * row[e]
+    for e in range(len(row) if excess > 0.0 and squares > 0.0 else 0):
+        j, place = columns[e] if len(columns) else e, e % m
+        turned = row[e + 1] / math.sqrt(place + 1) if place + 1 < m else 0.0
+        turned -= row[e - 1] / math.sqrt(place) if place else 0.0
+        action[j] += strength * min(max(turned * excess / squares, low[j] - high[j]), high[j] - low[j])
 
 
 @kernel
@@ -29,12 +84,12 @@ def filter_step(
 ) -> int:
     """Filter flat arrays of states and actions, the actions in place. Returns the last code, or an error.
 
-    `memory` starts with the solver's settings.
-    `rounds` says that the actions will become float32, which must not take them out of their bounds.
+    `memory` starts with the solver's settings and the sidestep. If there are twice as many actions as states,
+    the second half holds their projections, made elsewhere.
     `report`, unless empty, gets each sample's code and the projection's share of its action.
     """
-    mode, block, n, m, k = settings[0], settings[1], settings[2], settings[3], settings[4]
-    build_rows, follow_plans, parameters, horizon = settings[5], settings[6], settings[7], settings[8]
+    mode, block, n, m, k, width = settings[0], settings[1], settings[2], settings[3], settings[4], settings[5]
+    build_rows, follow_plans, parameters, horizon = settings[6], settings[7], settings[8], settings[9]
     backups = matrix(variants, 0, len(variants), 2)
     finite = True
     for i in range(len(states)):
@@ -44,32 +99,40 @@ def filter_step(
     if not finite:
         return REFUSED
 
-    batch, width, code = len(states) // n, k * m + k + 2 * m + n, 0
-    tuning, answer, codes = vector(memory, 0, TUNING), vector(memory, TUNING, m), vector(memory, TUNING + m, block)
-    guard_at = TUNING + m + block * (1 + width)
-    w = workspace(vector(memory, len(memory) - settings[9], settings[9]), k, m)
+    batch, code = len(states) // n, 0
+    tuning, strength = vector(memory, 0, TUNING), memory[TUNING]
+    turned, codes = vector(memory, TUNING + 1, m), vector(memory, TUNING + 1 + m, block)
+    nominal, guard_at = matrix(codes, block, block, m), TUNING + 1 + m + block * (1 + m + width)
+    w = workspace(vector(memory, len(memory) - settings[10], settings[10]), k, m)
     for first in range(0, batch, block):
         count = min(block, batch - first)
         x, u = matrix(states, first * n, count, n), matrix(actions, first * m, count, m)
-        rows = matrix(memory, TUNING + m + block, count, width)
+        rows = matrix(nominal, block * m, count, width)
         run(build_rows, parameters, x, rows)
         for s in range(count):
-            A, b = matrix(rows[s], 0, k, m), vector(rows[s], k * m, k)
-            low, high = vector(rows[s], k * m + k, m), vector(rows[s], k * m + k + m, m)
+            A, b, low, high = parts(rows[s], m, k)
+            codes[s] = UNCHANGED
             for j in range(m):
+                nominal[s, j] = turned[j] = u[s, j]
                 if not low[j] <= high[j]:
                     return REFUSED
-            codes[s] = 0.0
-            if mode <= GUARD:
-                codes[s], _, _ = solve(w, ZERO, u[s], A, b, (low, high), tuning, answer)
+            if len(actions) > batch * m:
                 for j in range(m):
-                    u[s, j] = answer[j]
+                    u[s, j] = actions[(batch + first + s) * m + j]
+            elif mode != CERTIFY:
+                for r in range(k if strength else 0):
+                    sidestep(
+                        OWN_SIDESTEP * strength, A[r], integers(turned, 0, 0), b[r], m, (low, high), nominal[s], turned
+                    )
+                codes[s], _, _ = solve(w, ZERO, turned, A, b, (low, high), tuning, u[s])
+            for j in range(m):
+                codes[s] = max(codes[s], CORRECTED * (u[s, j] != nominal[s, j]))
 
         plans, notes, candidates, fallbacks, floors = guarding.tables(vector(memory, guard_at, 0), count, n, m, k)
         guard = guarding.Guard(
             follow_plans, parameters, horizon, backups, x, u, rows, plans, notes, candidates, fallbacks, floors
         )
-        if mode in (GUARD, CHECK):
+        if mode == GUARD:
             guarding.check(guard)
         elif mode == CERTIFY:
             guarding.recover(guard)
@@ -79,12 +142,7 @@ def filter_step(
             feasible = FEASIBLE if code <= CORRECTED else 0
             if mode != PROJECT and outcome != guarding.ACCEPTED:
                 code, share = BACKUP if outcome == guarding.RECOVERABLE else UNSAFE, notes[s, guarding.SHARE]
-            code += feasible
-            for j in range(m if rounds else 0):
-                if np.float32(u[s, j]) < rows[s, k * m + k + j]:
-                    u[s, j] += HALF_FLOAT32_STEP * abs(u[s, j])
-                elif np.float32(u[s, j]) > rows[s, k * m + k + m + j]:
-                    u[s, j] -= HALF_FLOAT32_STEP * abs(u[s, j])
+            code = feasible + conclude(code, rows[s], k, nominal[s], u[s], rounds)
             if len(report):
                 report[first + s, 0], report[first + s, 1] = code, share
     return code

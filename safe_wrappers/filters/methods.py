@@ -11,7 +11,7 @@ from torch import Tensor
 from .._arrays import Floats, to_floats
 from ..barriers import ChainedBarrier, ScaledBarrier, default_rate
 from ..solver import DYS
-from ..systems import System
+from ..systems import AnySystem, System
 from .base import SafetyFilter
 from .gains import as_gain
 
@@ -30,25 +30,29 @@ class DYSFilter(SafetyFilter):
         learnable: Make the gains parameters; see `parameters`. So is any tensor that requires a gradient.
         guard: Whether to certify each action. Without the guard there is no promise of safety.
         solver: How the projection is solved and differentiated.
+        sidestep: How hard a blocked action is pushed to the right, against deadlock, in units of the
+            correction (a tenth of it at an obstacle). By default 1.5 for a `MultiAgentSystem` with the guard
+            on, and otherwise 0.
     """
 
     def __init__(
         self,
-        system: System,
+        system: AnySystem,
         *,
         alpha: Gain | Sequence[float] | None = None,
         learnable: bool = False,
         guard: bool = True,
         solver: DYS = _DEFAULT_SOLVER,
+        sidestep: float | None = None,
     ) -> None:
         links, dt = max(_checked(system).relative_degrees), system.dt
-        rates = _rates("alpha", default_rate(dt) if alpha is None else alpha, dt)
+        rates = _rates("alpha", _default_rate(system) if alpha is None else alpha, dt)
         if rates.shape not in ((), (1,), (links,)):
             raise ValueError(f"The longest chain has {links} link(s), so alpha takes one gain or {links}, not {alpha}.")
         gain = as_gain(
             alpha if getattr(alpha, "requires_grad", False) else np.broadcast_to(rates, links).tolist(), learnable
         )
-        super().__init__(system, ChainedBarrier(gain), guard, solver, {"alpha": (1e-4 / dt, 1 / dt)})
+        super().__init__(system, ChainedBarrier(gain), guard, solver, sidestep, {"alpha": (1e-4 / dt, 1 / dt)})
 
 
 class ScaledFilter(SafetyFilter):
@@ -64,11 +68,14 @@ class ScaledFilter(SafetyFilter):
             requires a gradient.
         guard: Whether to certify each action. Without the guard there is no promise of safety.
         solver: How the projection is solved and differentiated.
+        sidestep: How hard a blocked action is pushed to the right, against deadlock, in units of the
+            correction (a tenth of it at an obstacle). By default 1.5 for a `MultiAgentSystem` with the guard
+            on, and otherwise 0.
     """
 
     def __init__(
         self,
-        system: System,
+        system: AnySystem,
         *,
         gamma: Gain | None = None,
         delta: Gain = -0.5,
@@ -76,9 +83,10 @@ class ScaledFilter(SafetyFilter):
         learnable: bool = False,
         guard: bool = True,
         solver: DYS = _DEFAULT_SOLVER,
+        sidestep: float | None = None,
     ) -> None:
         dt = _checked(system).dt
-        gamma = default_rate(dt) / 2 if gamma is None else gamma
+        gamma = _default_rate(system) / 2 if gamma is None else gamma
         if any(to_floats(gain).size != 1 for gain in (gamma, delta, kappa) if gain is not None):
             raise ValueError("gamma, delta and kappa are one number each.")
         _rates("gamma", gamma, dt)
@@ -91,7 +99,7 @@ class ScaledFilter(SafetyFilter):
             raise ValueError(f"kappa must be positive and finite, but is {kappa}. Leave it out for the default.")
         barrier = ScaledBarrier(*(as_gain(gain, learnable) for gain in (gamma, delta, kappa)))
         ranges = {"gamma": (1e-4 / dt, 1 / dt), "delta": (-0.999, 0.0), "kappa": (1e-9, 1e9)}
-        super().__init__(system, barrier, guard, solver, ranges)
+        super().__init__(system, barrier, guard, solver, sidestep, ranges)
 
 
 METHODS: dict[str, Callable[..., SafetyFilter]] = {
@@ -101,17 +109,25 @@ METHODS: dict[str, Callable[..., SafetyFilter]] = {
 }
 
 
-def make_filter(method: str, system: System, *, guard: bool = True) -> SafetyFilter:
+def make_filter(method: str, system: AnySystem, *, guard: bool = True) -> SafetyFilter:
     """A method's filter by name, with its default gains."""
     if method not in METHODS:
         raise ValueError(f"Unknown filter {method!r}. Pass one of {', '.join(map(repr, METHODS))}, or a SafetyFilter.")
     return METHODS[method](system, guard=guard)
 
 
-def _checked(system: System) -> System:
-    if not isinstance(system, System):
+def _checked(system: AnySystem) -> AnySystem:
+    if not isinstance(system, AnySystem):
         raise TypeError(f"A filter needs a safe_wrappers.System, not a {type(system).__name__}.")
+    if system.h0 is None:
+        raise ValueError("This System has no margin to protect. Give it an h0, or put it in a MultiAgentSystem.")
     return system
+
+
+def _default_rate(system: AnySystem) -> float:
+    """Small, agile agents get a higher one, or their rows would bind many bodies away and jam a crowd."""
+    agility = 0.0 if isinstance(system, System) else system.agility()
+    return max(default_rate(system.dt), min(1.5 * agility, 0.5 / system.dt))
 
 
 def _rates(name: str, value: Any, dt: float) -> Floats:

@@ -1,89 +1,106 @@
 """The routines behind one filter, built for one version of its system."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from .._arrays import Floats, Ints
+from .._arrays import Floats, Ints, reject
 from .._jit import announce_unless_cached
 from ..barriers import Barrier
-from ..guard.backup import variants
-from ..guard.margins import Margins, magnitudes
+from ..guard.backup import Backup
 from ..guard.plan import FollowPlan
 from ..solver.dense_kernels import TUNING, workspace_size
 from ..solver.options import DYS, tuning
-from ..systems import Model, System
+from ..systems import System
 from ..systems.kernels import RoutineFailed
-from ..systems.model import Record
-from ..systems.structure import Structure
-from .kernels import CERTIFY, CHECK, GUARD, PROJECT, filter_step, memory_size
+from .kernels import CERTIFY, FEASIBLE, GUARD, PROJECT, UNSAFE, filter_step, memory_size
+from .rows import BuildRows, Rows
 
 
 @dataclass(frozen=True)
-class Rows(Record):
-    """All that a filter step needs to know about a state. `kernels` reads these fields by position."""
+class Method:
+    """A filter's settings."""
 
-    A: Tensor
-    b: Tensor
-    low: Tensor
-    high: Tensor
-    magnitudes: Tensor
-
-    @staticmethod
-    def shapes(model: Model) -> list[tuple[int, ...]]:
-        return [(model.k, model.m), (model.k,), (model.m,), (model.m,), (model.n,)]
-
-
-@dataclass(frozen=True)
-class _BuildRows:
     barrier: Barrier
-    structure: Structure
-    guarded: bool
-
-    def __call__(self, model: Model, x: Tensor) -> Tensor:
-        sizes = magnitudes(model, self.structure, x)
-        h = model.h0(x)
-        if self.guarded:
-            # Rows that settle clear of the guard's room leave a system free to slide along a boundary.
-            h = h - 2 * Margins.at(model, x, sizes).room
-        A, b = self.barrier.rows(model, self.structure.degrees, x, h)
-        # Where a margin has no derivative, as at a disc's centre, its row keeps only the margin's sign.
-        defined = (A.abs().sum(dim=1) + b.abs()).isfinite()
-        A, b = torch.where(defined[:, None], A, 0.0), torch.where(defined, b, torch.where(h >= 0, 1.0, -1.0))
-        return Rows(A, b, model.low(x), model.high(x), sizes).pack()
+    guard: bool
+    solver: DYS
+    sidestep: float
 
 
-class Program:
-    def __init__(self, system: System, barrier: Barrier, guarded: bool, solver: DYS) -> None:
+class Constraints(NamedTuple):
+    """The arguments of `project` for a batch, with the inputs of a swarm's agents end to end."""
+
+    A: Any
+    b: Any
+    low: Any
+    high: Any
+
+
+class Program(Protocol):
+    """States and actions are contiguous tables with a row per agent, whatever their batch shape was."""
+
+    def is_current(self) -> bool:
+        """Takes in changes to the model's tensors. False means that the program must be built anew."""
+
+    def is_trainable(self) -> bool: ...
+
+    def filter(self, states: Floats, actions: Floats, rounds: bool, projected: Floats | None = None) -> Floats:
+        """Filters the actions in place. Returns each agent's code, and the projection's share of its action.
+
+        `rounds` says that they will become float32. `projected` takes the place of the program's own solve.
+        """
+
+    def certifies(self, states: Floats) -> Any: ...
+
+    def constraints(self, states: Floats, differentiable: Tensor | None = None) -> Constraints:
+        """Arrays; or, given the same states as a tensor, tensors with gradients to it and to the parameters."""
+
+
+class SingleProgram:
+    def __init__(self, system: System, method: Method) -> None:
         announce_unless_cached(filter_step)
-        self._system, self.backend = system, system.backend()
-        self.rows = self.backend.routine(_BuildRows(barrier, system.structure, guarded), system.state_dim)
+        self._system, self._backend = system, system.backend()
+        model, structure = self._backend.model, system.structure
+        regulator = self._backup.regulator if method.guard else None
+        build = BuildRows(method.barrier, structure, structure.degrees, method.guard, regulator)
+        self._rows = self._backend.routine(build, model.n)
         # Blocks bound the memory. Compiled code wants them to fit the cache, and torch wants them large.
         self._block = 16 if system.compiled else 1024
-        model = self.backend.model
-        self._memory = np.zeros(memory_size(model.n, model.m, model.k, self._block))
-        self._memory[:TUNING] = tuning(solver)
-        edges = np.cumsum([0, *map(math.prod, Rows.shapes(model)[:4])]).tolist()
-        self.columns = [slice(*pair) for pair in pairwise(edges)]  # of A, b, low and high
-        self._variants, self._atomic = variants(model, system.structure), system.compiled
-        self.filtering = self._settings(GUARD if guarded else PROJECT)
+        self._memory = np.zeros(memory_size(model.n, model.m, model.k, self._block, self._rows.width))
+        self._memory[: TUNING + 1] = *tuning(method.solver), method.sidestep
+        self._variants, self._atomic, self._columns = np.zeros((0, 2)), system.compiled, Rows.columns(model)
+        self.filtering = self._settings(GUARD if method.guard else PROJECT)
 
-    @cached_property
-    def projecting(self) -> Ints:
-        return self._settings(PROJECT)
+    def is_current(self) -> bool:
+        return self._system.backend() is self._backend
 
-    @cached_property
-    def checking(self) -> Ints:
-        return self._settings(CHECK)
+    def is_trainable(self) -> bool:
+        return self._backend.is_trainable()
 
-    @cached_property
-    def certifying(self) -> Ints:
-        return self._settings(CERTIFY)
+    def filter(self, states: Floats, actions: Floats, rounds: bool, projected: Floats | None = None) -> Floats:
+        if projected is None:
+            return self._run_batch(self.filtering, states, actions, rounds)
+        both = np.concatenate([actions, projected])
+        report = self._run_batch(self.filtering, states, both, rounds)
+        actions[:] = both[: len(actions)]
+        return report
+
+    def project(self, states: Floats, actions: Floats) -> None:
+        """The projection alone, in place."""
+        self._run_batch(self._projecting, states, actions, rounds=False)
+
+    def certifies(self, states: Floats) -> Any:
+        idle = np.zeros((len(states), self._backend.model.m))
+        return self._run_batch(self._certifying, states, idle, rounds=False)[:, 0] % FEASIBLE != UNSAFE
+
+    def constraints(self, states: Floats, differentiable: Tensor | None = None) -> Constraints:
+        check_finite(states)
+        table = self._rows(states) if differentiable is None else self._rows.differentiable(differentiable)
+        A, b, low, high = (table[:, columns] for columns in self._columns)
+        return Constraints(A.reshape(*b.shape, self._backend.model.m), b, low, high)
 
     def run(self, settings: Ints, states: Floats, actions: Floats, rounds: bool, report: Floats) -> int:
         """See `kernels.filter_step`."""
@@ -92,18 +109,46 @@ class Program:
         try:
             return filter_step(settings, self._variants, memory, states, actions, rounds, report)
         except RoutineFailed:
-            raise self.backend.failure from None
+            raise self._backend.failure from None
 
-    def unpack(self, rows: Tensor) -> Rows:
-        return Rows.unpack(rows, Rows.shapes(self.backend.model))
+    @property
+    def _backup(self) -> Backup:
+        return Backup.of(self._backend, self._system.structure, self._system.equilibrium)
+
+    @cached_property
+    def _projecting(self) -> Ints:
+        return self._settings(PROJECT)
+
+    @cached_property
+    def _certifying(self) -> Ints:
+        return self._settings(CERTIFY)
+
+    def _run_batch(self, settings: Ints, states: Floats, actions: Floats, rounds: bool) -> Floats:
+        report = np.empty((len(states), 2))
+        if self.run(settings, states.ravel(), actions.ravel(), rounds, report) < 0:
+            explain(states, actions)
+        return report
 
     def _settings(self, mode: int) -> Ints:
         """The first argument of `kernels.filter_step`."""
-        system, model = self._system, self.backend.model
-        (rows, parameters), plans = self.rows.handle, 0
+        system, model = self._system, self._backend.model
+        (rows, parameters), plans = self._rows.handle, 0
         if mode != PROJECT:
-            follow = FollowPlan(system.structure, system.horizon_steps, accepts_drift=system.horizon is not None)
-            plans, _ = self.backend.routine(follow, follow.size(model), repeats=True).handle
-        sizes = (self._block, model.n, model.m, model.k)
+            follow = FollowPlan(self._backup, system.horizon_steps, accepts_drift=system.horizon is not None)
+            plans, _ = self._backend.routine(follow, follow.size(model), repeats=True).handle
+            self._variants = self._backup.variants(model)
+        sizes = (self._block, model.n, model.m, model.k, self._rows.width)
         guarding = (system.horizon_steps, workspace_size(model.k, model.m))
         return np.array([mode, *sizes, rows, plans, parameters, *guarding])
+
+
+def check_finite(states: Floats) -> None:
+    if not np.isfinite(states).all():
+        reject(~np.isfinite(states), 1, "The state is NaN or infinite", "Check the environment, or reset it.")
+
+
+def explain(states: Floats, actions: Floats) -> NoReturn:
+    """Raise for the values that a kernel has refused."""
+    check_finite(states)
+    reject(~np.isfinite(actions), 1, "The action is NaN or infinite", "Check the policy; it may have diverged.")
+    raise ValueError("No action lies between low(state) and high(state). Make the System's low ≤ high everywhere.")

@@ -1,23 +1,45 @@
-"""The backup controller that is derived from the model: stop whatever can reach a margin."""
+"""The backup controller: the user's, an LQR, or one derived from the model that stops whatever can reach a margin."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays import Floats
-from ..systems import Model
+from ..systems import Backend, Model
 from ..systems.model import finite_or
 from ..systems.structure import Structure
+from .regulator import Regulator, design_regulator
 
 
-def variants(model: Model, structure: Structure) -> Floats:
-    """The (lookahead, straight) settings that the guard may choose from, in the order that it tries them."""
-    # Past second order, no one braking time suits every state.
-    steps = (2, 6, 18, 54) if max(structure.degrees) > 2 else (1,)
-    # Braking straight slides along obstacles. Using every input to the full stops sooner, on a curve.
-    styles = (True, False) if model.m > 1 else (False,)
-    settings = np.array([(model.dt * count, straight) for count in steps for straight in styles])
-    return settings if model.backup is None else settings[:1]
+@dataclass(frozen=True)
+class Backup:
+    structure: Structure
+    regulator: Regulator | None
+
+    @staticmethod
+    def of(backend: Backend, structure: Structure, equilibrium: Floats | None) -> "Backup":
+        return backend.once(structure, lambda: Backup(structure, design_regulator(backend, structure, equilibrium)))
+
+    def __call__(self, model: Model, x: Tensor, authority: Tensor, lookahead: Tensor, straight: Tensor) -> Tensor:
+        given = model.backup or self.regulator
+        return given(x) if given else stopping_action(model, self.structure, x, authority, lookahead, straight)
+
+    def variants(self, model: Model) -> Floats:
+        """The (lookahead, straight) settings that the guard may choose from, in the order that it tries them."""
+        # Past second order, no one braking time suits every state.
+        steps = (2, 6, 18, 54) if max(self.structure.degrees) > 2 else (1,)
+        # Braking straight slides along obstacles. Using every input to the full stops sooner, on a curve.
+        styles = (True, False) if model.m > 1 else (False,)
+        settings = np.array([(model.dt * count, straight) for count in steps for straight in styles])
+        return settings[:1] if model.backup or self.regulator else settings
+
+    def common_variant(self, model: Model) -> Floats:
+        """The one that all agents of a swarm use, since the next step must know which brake each had in mind."""
+        variants = self.variants(model)
+        straightest: Floats = variants[variants[:, 1] == variants[0, 1]]
+        return straightest[len(straightest) // 2 :][0]  # type: ignore[no-any-return]
 
 
 def stopping_action(

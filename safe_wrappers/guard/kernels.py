@@ -7,13 +7,14 @@ loop drives compiled models and models that run batched in torch.
 import math
 from typing import NamedTuple
 
-from .._jit import helper
-from .._span_kernels import ZERO, Matrix, Vector, matrix
+from .._jit import helper, inlined
+from .._span_kernels import ZERO, Matrix, Vector, matrix, vector
 from ..systems.kernels import run
 
 # The scalar fields of `Plan`, in order, and the values of its verdict.
-VERDICT, HOLD, CUSHION, AUTHORITY, LOOKAHEAD, STRAIGHT, STEPS, ELAPSED, PIECE, SLOWEST, WATCHED, HEADER = range(12)
-RUNNING, CERTIFIED, FAILED = 0.0, 1.0, -1.0
+VERDICT, HOLD, CUSHION, AUTHORITY, LOOKAHEAD, STRAIGHT, STEPS, ELAPSED, PIECE, SLOWEST, WATCHED, PATH = range(12)
+HEADER = PATH + 1
+RUNNING, CERTIFIED, FAILED, PAUSED = 0.0, 1.0, -1.0, 2.0
 
 # The columns of a sample's notes, and the values of its outcome.
 OUTCOME, SHARE, PASSED, VARIANT, SURVIVAL, MARGIN, NOTES = range(7)
@@ -45,6 +46,43 @@ def memory_per_sample(n: int, m: int, k: int) -> int:
     return HEADER + NOTES + 2 * n + 4 * m + 5 * k
 
 
+@inlined
+def plan_size(n: int, m: int, k: int) -> int:
+    return HEADER + 2 * m + 2 * n + 4 * k
+
+
+@inlined
+def load(
+    plan: Vector,
+    hold: float,
+    cushion: float,
+    authority: float,
+    variant: Vector,
+    action: Vector,
+    state: Vector,
+    magnitudes: Vector,
+    floors: Vector,
+) -> None:
+    """Start a plan."""
+    n, m, k = len(state), len(action), len(floors)
+    plan[VERDICT], plan[HOLD], plan[CUSHION], plan[AUTHORITY] = RUNNING, hold, cushion, authority
+    plan[LOOKAHEAD], plan[STRAIGHT] = variant[0], variant[1]
+    plan[STEPS] = plan[ELAPSED] = plan[WATCHED] = plan[PATH] = 0.0
+    plan[PIECE], plan[SLOWEST] = 1.0, math.inf
+    for j in range(m):
+        plan[HEADER + j] = action[j]
+    for i in range(n):
+        plan[HEADER + 2 * m + i], plan[HEADER + 2 * m + n + i] = state[i], magnitudes[i]
+    for j in range(k):
+        plan[HEADER + 2 * m + 2 * n + j], plan[HEADER + 2 * m + 2 * n + k + j] = floors[j], math.inf
+
+
+@inlined
+def floor_after(lowest: float) -> float:
+    """The clearance that proposals must keep, given the backup's. None if rest lies on the margin, as for v ≥ 0."""
+    return min(lowest, 1.0) if lowest > 1e-3 else 0.0
+
+
 @helper
 def tables(memory: Vector, count: int, n: int, m: int, k: int) -> tuple[Matrix, Matrix, Matrix, Matrix, Matrix]:
     """The last five fields of a `Guard`, with every sample pending."""
@@ -52,7 +90,7 @@ def tables(memory: Vector, count: int, n: int, m: int, k: int) -> tuple[Matrix, 
     for s in range(count):
         notes[s, OUTCOME], notes[s, SHARE] = PENDING, 0.0
     return (
-        matrix(memory, count * (NOTES + 2 * m + k), count, HEADER + 2 * m + 2 * n + 4 * k),
+        matrix(memory, count * (NOTES + 2 * m + k), count, plan_size(n, m, k)),
         notes,
         matrix(memory, count * NOTES, count, m),
         matrix(memory, count * (NOTES + m), count, m),
@@ -66,24 +104,13 @@ def _follow(guard: Guard, outcome: float, hold: float, cushion: float, authority
 
     A sample that is known to be recoverable keeps the variant of the backup that showed it.
     """
-    n, m, k = len(guard.states[0]), len(guard.proposals[0]), len(guard.floors[0])
     for s in range(len(guard.notes)):
-        plan, limits = guard.plans[s], guard.limits[s]
-        plan[VERDICT] = RUNNING if guard.notes[s, OUTCOME] == outcome and not guard.notes[s, PASSED] else FAILED
-        if plan[VERDICT] == RUNNING:
-            plan[HOLD], plan[CUSHION], plan[AUTHORITY] = hold, cushion, authority
+        plan, state, limits = guard.plans[s], guard.states[s], guard.limits[s]
+        plan[VERDICT] = FAILED
+        if guard.notes[s, OUTCOME] == outcome and not guard.notes[s, PASSED]:
             variant = guard.variants[int(guard.notes[s, VARIANT]) if outcome == RECOVERABLE else choice]
-            plan[LOOKAHEAD], plan[STRAIGHT] = variant[0], variant[1]
-            plan[STEPS] = plan[ELAPSED] = plan[WATCHED] = 0.0
-            plan[PIECE], plan[SLOWEST] = 1.0, math.inf
-            for j in range(m):
-                plan[HEADER + j] = guard.candidates[s, j]
-            for i in range(n):
-                plan[HEADER + 2 * m + i] = guard.states[s, i]
-                plan[HEADER + 2 * m + n + i] = limits[len(limits) - n + i]
-            for j in range(k):
-                plan[HEADER + 2 * m + 2 * n + j] = guard.floors[s, j]
-                plan[HEADER + 2 * m + 2 * n + k + j] = math.inf
+            magnitudes = vector(limits, len(limits) - len(state), len(state))
+            load(plan, hold, cushion, authority, variant, guard.candidates[s], state, magnitudes, guard.floors[s])
     run(guard.routine, guard.parameters, guard.plans, guard.plans)
     for s in range(len(guard.notes)):
         if guard.plans[s, VERDICT] == CERTIFIED:
@@ -152,9 +179,8 @@ def recover(guard: Guard) -> bool:
             if note[PASSED]:
                 note[OUTCOME], note[VARIANT] = RECOVERABLE, attempt // 2
                 for j in range(k):
-                    lowest = plan[len(plan) - 3 * k + j]  # next to nothing if rest lies on the margin, as for v ≥ 0
-                    guard.floors[s, j] = min(lowest, 1.0) if lowest > 1e-3 else 0.0
-                    cramped |= lowest < 1.0
+                    guard.floors[s, j] = floor_after(plan[len(plan) - 3 * k + j])
+                    cramped |= guard.floors[s, j] < 1.0
     return cramped
 
 

@@ -39,6 +39,10 @@ class Margins:
         room = finite_or(gradients.abs() @ (ROUNDING * (x.abs() + magnitudes)), 0.0) + 1e-100
         return Margins(model.h0(x), gradients, room)
 
+    @property
+    def clearance(self) -> Tensor:
+        return self.values / self.room
+
     def rates(self, velocity: Tensor) -> Tensor:
         return finite_or(self.gradients @ velocity, 0.0)
 

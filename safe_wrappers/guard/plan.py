@@ -7,24 +7,20 @@ import torch
 from torch import Tensor
 
 from ..systems import Model
-from ..systems.integrator import flow, next_piece
+from ..systems.integrator import next_piece
 from ..systems.model import Record
 from ..systems.structure import Structure
-from .backup import stopping_action
-from .kernels import CERTIFIED, FAILED, HEADER
-from .margins import ROUNDING, Margins, lowest_between, may_hide_an_obstacle
+from .backup import Backup
+from .kernels import CERTIFIED, FAILED, HEADER, PAUSED
+from .margins import ROUNDING, Margins
+from .piece import attempt
 
-SMALLEST_PIECE = 2.0**-10
-SMALLEST_SEARCH_PIECE = 2.0**-5  # for obstacles that neither end of a piece can see
 AT_REST = 1e-12  # travel in one step, relative to an entry's magnitude
 
 
 @dataclass(frozen=True)
 class Plan(Record):
-    """One rollout in progress. `kernels` fills and reads these fields by position.
-
-    A margin's clearance is its value in units of its room for rounding.
-    """
+    """One rollout in progress. `kernels` fills and reads these fields by position."""
 
     verdict: Tensor  # zero while it runs
     hold: Tensor  # steps for which `action` is held before the backup takes over
@@ -37,6 +33,7 @@ class Plan(Record):
     piece: Tensor
     slowest: Tensor  # least squared travel per step so far under the backup
     watched: Tensor  # steps since the outcome was last in doubt
+    path: Tensor  # a bound on how far the position has travelled
     action: Tensor
     first_action: Tensor
     state: Tensor
@@ -58,45 +55,39 @@ class FollowPlan:
     Attributes:
         horizon: Steps for which motion that does not stop is watched.
         accepts_drift: Whether the horizon also ends the watch while the backup is losing ground on a margin.
+        position: If given, the plan measures the path of these entries, and pauses after each step.
     """
 
-    structure: Structure
+    backup: Backup
     horizon: int
     accepts_drift: bool
+    position: tuple[int, ...] | None = None
+
+    @property
+    def structure(self) -> Structure:
+        return self.backup.structure
 
     def __call__(self, model: Model, row: Tensor) -> Tensor:
         plan = Plan.unpack(row, Plan.shapes(model))
         x, u = plan.state, self._action(model, plan)
-        start = Margins.at(model, x, plan.magnitudes)
-        if model.step is None:
-            piece = flow(model, x, u, plan.piece * model.dt)
-            state, error, accurate = piece.end, piece.error, piece.accurate
-        else:
-            state, error, accurate = model.step(x, u), torch.zeros_like(x), torch.tensor(True)
-        end = Margins.at(model, state, plan.magnitudes)
-
-        early, late = start.values / start.room, end.values / end.room
-        clearance = torch.minimum(early, late)
-        cushioned = (plan.steps >= plan.hold) | (late >= torch.minimum(early, plan.cushion)).all()
-        holds = (clearance >= plan.floor).all() & cushioned
-        dips = hidden = torch.tensor(False)
-        if model.step is None:
-            changes = (plan.piece * model.dt * side for side in (piece.start_velocity, piece.end_velocity))
-            lowest = lowest_between(start.values, start.rates(next(changes)), end.values, end.rates(next(changes)))
-            # Half the floor, so that a margin that runs along its floor is not subdivided for ever.
-            dips = ~(lowest >= plan.floor / 2 * end.room).all()
-            reads = torch.tensor(self.structure.reads.astype(float).tolist())
-            hidden = may_hide_an_obstacle(start, end, state - x, reads).any() & (plan.piece > SMALLEST_SEARCH_PIECE)
-        retry = (~accurate | (holds & (dips | hidden))) & (plan.piece > SMALLEST_PIECE)
-        failed = ~retry & (~holds | dips)
+        tried = attempt(model, self.structure, x, u, plan.piece, plan.magnitudes, plan.floor)
+        state, start, end, clearance = tried.state, tried.start, tried.end, tried.clearance
+        cushioned = (plan.steps >= plan.hold) | (end.clearance >= torch.minimum(start.clearance, plan.cushion)).all()
+        retry, failed = tried.outcome((clearance >= plan.floor).all() & cushioned)
 
         elapsed, next_size = next_piece(plan.elapsed, plan.piece, retry | failed)
         step_ends = elapsed == 1
         on_backup = step_ends & (plan.steps >= plan.hold)
         verdict, slowest, watched = self._judge(model, plan, (state - x) / plan.piece, end, clearance)
+        verdict, path = torch.where(failed, FAILED, torch.where(on_backup, verdict, 0.0)), plan.path
+        if self.position is not None:
+            verdict = torch.where(step_ends & (verdict == 0), PAUSED, verdict)
+        if self.position:
+            path = path + torch.where(retry, 0.0, (tried.legs[:, list(self.position)] ** 2).sum(dim=1).max().sqrt())
         return replace(
             plan,
-            verdict=torch.where(failed, FAILED, torch.where(on_backup, verdict, 0.0)),
+            verdict=verdict,
+            path=path,
             steps=plan.steps + step_ends,
             elapsed=torch.where(step_ends, 0.0, elapsed),
             piece=torch.where(failed, plan.piece, next_size),
@@ -105,7 +96,7 @@ class FollowPlan:
             action=u,
             first_action=torch.where(plan.steps == 0, u, plan.first_action),
             state=torch.where(retry, x, state),
-            magnitudes=plan.magnitudes + torch.where(retry, 0.0, error * (1 / ROUNDING)),
+            magnitudes=plan.magnitudes + torch.where(retry, 0.0, tried.error * (1 / ROUNDING)),
             lowest=torch.where(retry, plan.lowest, torch.minimum(plan.lowest, clearance)),
             before=start.values,
             after=end.values,
@@ -113,10 +104,7 @@ class FollowPlan:
 
     def _action(self, model: Model, plan: Plan) -> Tensor:
         x = plan.state
-        if model.backup is None:
-            backup = stopping_action(model, self.structure, x, plan.authority, plan.lookahead, plan.straight > 0)
-        else:
-            backup = model.backup(x)
+        backup = self.backup(model, x, plan.authority, plan.lookahead, plan.straight > 0)
         chosen = torch.where(plan.steps < plan.hold, plan.action, backup).clamp(model.low(x), model.high(x))
         return torch.where(plan.elapsed == 0, chosen, plan.action)
 

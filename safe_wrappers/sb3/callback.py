@@ -1,7 +1,8 @@
 """Curves for violations, interventions and statuses."""
 
-from collections import Counter
+from typing import Any
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from ..status import Status
@@ -16,26 +17,32 @@ class SafetyLogger(BaseCallback):
         window: The least number of steps over which shares are taken.
 
     Attributes:
-        violations: Steps so far with a positive `info["cost"]`.
+        violations: Steps so far, of each agent, with a positive `info["cost"]`.
     """
 
     def __init__(self, violations: int = 0, window: int = 1000) -> None:
         super().__init__()
         self.violations, self._window = violations, window
-        self._statuses: Counter[int] = Counter()
+        self._statuses, self._stalled = np.zeros(len(Status), int), 0
 
     def _on_step(self) -> bool:
         infos = self.locals["infos"]
-        self.violations += sum(info.get("cost", 0) > 0 for info in infos)
-        self._statuses.update([info.get("filter_status", Status.UNCHANGED) for info in infos])
+
+        def gathered(key: str) -> Any:
+            return np.array([info.get(key, 0) for info in infos]).ravel()
+
+        self.violations += int(np.count_nonzero(gathered("cost") > 0))
+        self._statuses += np.bincount(gathered("filter_status"), minlength=len(Status))
+        self._stalled += int(np.count_nonzero(gathered("filter_stalled")))
         return True
 
     def _on_rollout_end(self) -> None:
         self.logger.record("safety/violations", self.violations)
-        if (steps := self._statuses.total()) >= self._window:
+        if (steps := self._statuses.sum()) >= self._window:
             self.logger.record("safety/interventions", 1 - self._statuses[Status.UNCHANGED] / steps)
+            self.logger.record("safety/stalled", self._stalled / steps)
             for status in Status:
                 self.logger.record(f"status/{status.name.lower()}", self._statuses[status] / steps)
             if isinstance(self.model.policy, SafePolicy):
                 self.logger.record("train/correction_loss", self.model.policy.correction_loss)
-            self._statuses.clear()
+            self._statuses[:] = self._stalled = 0

@@ -41,8 +41,8 @@ class VecSafeAction(VecEnvWrapper):
                 "VecSafeAction before any other VecEnvWrapper."
             )
         self._gate = Gate(filter, venv.action_space, lambda: _attribute(venv, "system") or [], penalty)
-        self._shape = (venv.num_envs, self._gate.filter.system.state_dim)
-        super().__init__(venv, space_behind_filter(venv.observation_space, self._shape[1], observe_state))
+        self._shape = (venv.num_envs, *self._gate.filter.system.state_shape)
+        super().__init__(venv, space_behind_filter(venv.observation_space, self._shape[1:], observe_state))
         self._reader, self._observe_state, self._recoverable_starts = state, observe_state, recoverable_starts
         self._states: Floats | None = None
         self._entries: dict[str, Any] = {}
@@ -64,11 +64,9 @@ class VecSafeAction(VecEnvWrapper):
 
     def step_wait(self) -> Any:
         observations, rewards, dones, infos = self.venv.step_wait()
-        executed, statuses, corrections = self._entries.values()
-        for info, action, status, correction in zip(
-            infos, executed, statuses.tolist(), corrections.tolist(), strict=True
-        ):
-            info["executed_action"], info["filter_status"], info["filter_correction"] = action, status, correction
+        for key, values in self._entries.items():
+            for info, value in zip(infos, values.tolist() if values.ndim == 1 else values, strict=True):
+                info[key] = value
         for i in np.flatnonzero(dones) if self._observe_state and self._states is not None else ():
             state = infos[i]["state"] if "state" in infos[i] and self._reader is None else self._current()[i]
             infos[i]["terminal_observation"] = {
@@ -76,7 +74,9 @@ class VecSafeAction(VecEnvWrapper):
                 "state": np.array(state, float),
             }
         if self._gate.penalty:
-            rewards = (rewards - self._gate.penalty * corrections).astype(rewards.dtype)
+            rewards = self._gate.penalised(rewards, self._entries).astype(rewards.dtype)
+            for info in infos:
+                self._gate.charge_agents(info)
         return self._arrive(observations, infos, dones), rewards, dones, infos
 
     def _current(self) -> Floats:

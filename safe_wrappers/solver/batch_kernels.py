@@ -119,8 +119,8 @@ def _solve_apart(
                 inputs = grouping.members(groups.first_input[root], groups.next_input, integers(memory, len(b), m))
                 if len(inputs) > limit:
                     report[STATUS] = TOO_LARGE
-                    return
-                _solve_group(groups, rows, inputs, problem, vector(memory, len(b) + m, 0), u, report)
+                else:
+                    _solve_group(groups, rows, inputs, problem, vector(memory, len(b) + m, 0), u, report)
 
 
 @kernel

@@ -17,7 +17,7 @@ from .vector_kernels import add, dot, fill, norm, solve_transposed, solve_upper
 UNCHANGED, CORRECTED = int(Status.UNCHANGED), int(Status.CORRECTED)
 RELAXED, UNCONVERGED = int(Status.RELAXED), int(Status.UNCONVERGED)
 
-ZETA, STEPS, ROUNDS, TOLERANCE, TUNING = range(5)  # the entries of `options.tuning`, and their count
+ZETA, STEPS, ROUNDS, PASSES, TOLERANCE, TUNING = range(6)  # the entries of `options.tuning`, and their count
 VIOLATED = 1e-12  # relative excess at which a constraint is pivoted in
 DEPENDENT = 1e-11  # a unit normal this close to the span of the active ones adds nothing
 FAR = 1e3  # rows further out of reach than this many boxes are drawn in, so that relaxing them is precise

@@ -12,7 +12,8 @@ from .._arrays import Floats
 Gradient = Literal["implicit", "jacobian_free", "straight_through", "unrolled"]
 
 STEPS_BEFORE_FINISH = 2
-MAX_ROUNDS = 40  # of ascent on sparse rows
+MAX_ROUNDS, MAX_PASSES = 40, 1000  # of ascent on sparse rows, and of conjugate gradients in each
+BOUNDED_PASSES = 25
 _TOLERANCES = {8: 1e-10, 4: 1e-6, 2: 1e-2}  # by the bytes in a number
 
 
@@ -53,12 +54,17 @@ class DYS:
 
 
 @cache
-def tuning(solver: DYS, itemsize: int = 8) -> Floats:
-    """The settings as kernels take them. Conflicts at the level of rounding are never reported."""
+def tuning(solver: DYS, itemsize: int = 8, bounded: bool = False) -> Floats:
+    """The settings as kernels take them. Conflicts at the level of rounding are never reported.
+
+    With `bounded`, `max_iterations` counts passes over the sparse rows, so the time is linear in their number.
+    """
     steps = min(solver.max_iterations, STEPS_BEFORE_FINISH)
-    return np.array(
-        [solver.zeta, steps, min(solver.max_iterations, MAX_ROUNDS), max(solver.tolerance_for(itemsize), 1e-12)]
-    )
+    rounds, passes = min(solver.max_iterations, MAX_ROUNDS), MAX_PASSES
+    if bounded:
+        rounds = min(math.ceil(solver.max_iterations / BOUNDED_PASSES), MAX_ROUNDS)
+        passes = math.ceil(solver.max_iterations / rounds)
+    return np.array([solver.zeta, steps, rounds, passes, max(solver.tolerance_for(itemsize), 1e-12)])
 
 
 @dataclass(frozen=True, slots=True)

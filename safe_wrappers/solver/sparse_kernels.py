@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from .._jit import helper, inlined
 from .._span_kernels import ZERO, Vector, integers, vector
-from .dense_kernels import ROUNDS, VIOLATED
+from .dense_kernels import PASSES, ROUNDS, VIOLATED
 from .group_kernels import END, Groups, entries, join, link, row_times, separate
 from .vector_kernels import add, dot, fill
 
-SWEEPS, MAX_STEPS, HALVINGS = 3, 1000, 6  # in one round
+SWEEPS, HALVINGS = 3, 6  # in one round
+GRADIENT_PASSES = 1000.0
 FEW = 100  # rows, up to which a face is not worth splitting into groups
 OVERRELAXATION = 1.3
 FLAT = 1e-9  # curvature below which the rows count as dependent
@@ -98,7 +99,7 @@ def _load_face(groups: Groups, face: Face, multipliers: Vector) -> int:
 
 
 @helper
-def _conjugate_gradients(face: Face, first: int, count: int, tolerance: float) -> bool:
+def _conjugate_gradients(face: Face, first: int, count: int, tolerance: float, passes: float) -> bool:
     """Move `solution` by the x with N Nᵀx = residual, for some of the face's rows N. Returns whether it got there.
 
     An entry that would fall below its floor stops on it, and its row leaves. That is also the way out of a
@@ -109,7 +110,7 @@ def _conjugate_gradients(face: Face, first: int, count: int, tolerance: float) -
     floor, starts = vector(face.floor, first, count), vector(face.starts, first, count + 1)
     squares, carried = dot(residual, residual), 0.0
     fill(direction, 0.0)
-    for _ in range(min(3 * count + 5, MAX_STEPS)):
+    for _ in range(min(3 * count + 5, int(passes))):
         if squares <= tolerance * tolerance:
             return True
         for e in range(starts[0], starts[count]):
@@ -137,13 +138,13 @@ def _conjugate_gradients(face: Face, first: int, count: int, tolerance: float) -
 
 
 @helper
-def _solve_face(face: Face, count: int, tolerance: float, rough: float) -> bool:
+def _solve_face(face: Face, count: int, tolerance: float, rough: float, passes: float) -> bool:
     """Group by group, to the tolerance; in a large group, only to `rough` times its residual."""
     first, block, converged = ZERO, 0, True
     while first < count:
         residual = vector(face.residual, first, face.ends[block] - first)
         enough = max(tolerance, rough * math.sqrt(dot(residual, residual)) if len(residual) > FEW else 0.0)
-        converged &= _conjugate_gradients(face, first, len(residual), enough)
+        converged &= _conjugate_gradients(face, first, len(residual), enough, passes)
         first, block = face.ends[block], block + 1
     return converged
 
@@ -211,7 +212,7 @@ def ascend(
             i = face.rows[p]
             face.residual[p] = (row_times(groups, i, u) - b[i]) * face.scale[p]
             face.solution[p], face.floor[p] = 0.0, -multipliers[i] / face.scale[p]
-        _solve_face(face, count, 0.1 * VIOLATED * size, 1e-2 if taken <= 2 else 1e-6)
+        _solve_face(face, count, 0.1 * VIOLATED * size, 1e-2 if taken <= 2 else 1e-6, tuning[PASSES])
         for halvings in range(HALVINGS + 1):  # the step knows nothing of inputs that reach or leave a bound
             share = 0.5 ** float(halvings) if halvings < HALVINGS else 0.0
             for p in range(count):
@@ -240,7 +241,7 @@ def weigh_rows(
     count = _load_face(groups, face, multipliers)
     for p in range(count):
         face.residual[p], face.solution[p], face.floor[p] = row_times(face, p, gradient), 0.0, -math.inf
-    if not _solve_face(face, count, 1e-14 * math.sqrt(dot(gradient, gradient)), 0.0):
+    if not _solve_face(face, count, 1e-14 * math.sqrt(dot(gradient, gradient)), 0.0, GRADIENT_PASSES):
         return False
     for p in range(count):
         i = face.rows[p]

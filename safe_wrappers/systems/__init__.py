@@ -2,6 +2,7 @@
 
 from .backend import Backend, Routine
 from .model import Model
+from .swarm import AnySystem, MultiAgentSystem
 from .system import System
 
-__all__ = ["Backend", "Model", "Routine", "System"]
+__all__ = ["AnySystem", "Backend", "Model", "MultiAgentSystem", "Routine", "System"]

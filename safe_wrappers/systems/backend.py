@@ -1,13 +1,18 @@
 """What it takes to run formulas: the interface that the compiled and the torch backend share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
 
 from .._arrays import Floats
 from . import kernels
+from .integrator import advance
 from .model import Formula, Model
+
+T = TypeVar("T")
 
 
 class Routine(ABC):
@@ -44,13 +49,23 @@ class Backend(ABC):
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._built: dict[Formula, Routine] = {}
+        self._built: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What `build` gave the first time that it was asked for under this key."""
+        if key not in self._built:
+            self._built[key] = build()
+        return cast(T, self._built[key])
 
     def routine(self, formula: Formula, entries: int, *, repeats: bool = False) -> Routine:
         """With `repeats`, the formula is applied to each row again and again until its first entry is set."""
-        if formula not in self._built:
-            self._built[formula] = self._build(formula, entries, repeats)
-        return self._built[formula]
+        return self.once(formula, lambda: self._build(formula, entries, repeats))
+
+    def next_states(self, states: Floats, actions: Floats) -> Floats:
+        """Where each row of states is after one step under its action."""
+        start = np.broadcast_to([0.0, 0.0, 1.0], (len(states), 3))
+        table = np.ascontiguousarray(np.hstack([start, actions, states]))
+        return self.routine(advance, table.shape[1], repeats=True)(table)[:, -self.model.n :]
 
     @abstractmethod
     def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine: ...
@@ -62,6 +77,10 @@ class Backend(ABC):
     @abstractmethod
     def refresh(self) -> bool:
         """Take in changes to the model's tensors. False means that the backend must be built anew."""
+
+    @abstractmethod
+    def has_tensors(self) -> bool:
+        """Whether the model may hold a tensor, and so may change."""
 
     @abstractmethod
     def is_trainable(self) -> bool:

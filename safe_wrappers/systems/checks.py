@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import to_floats
+from .._arrays import Floats, to_floats
 from . import eager
 from .model import Model, StateFunction
 from .precision import default_to_double, in_double
@@ -26,11 +26,15 @@ def build_model(given: Mapping[str, Any]) -> tuple[Model, Tensor]:
     n = int(n)
     check_duration("dt", dt)
     for name in ("f", "g", "h0", "step", "backup"):
-        if not callable(given[name]) and not (given[name] is None and name in ("step", "backup")):
+        if not callable(given[name]) and not (given[name] is None and name in ("h0", "step", "backup")):
             raise TypeError(f"{name} must be a function, but is a {type(given[name]).__name__}. Wrap it in a lambda.")
 
     states = torch.from_numpy(probe_states(n, 18))
-    f, g, margins = (in_double(given[name]) for name in ("f", "g", "h0"))
+    f, g, margins = (
+        in_double(given["f"]),
+        in_double(given["g"]),
+        in_double(_clear if given["h0"] is None else given["h0"]),
+    )
     states = _defined_at("f", f, states, (n,))
     gain = _call("g", g, states[0])
     if gain.ndim != 2 or len(gain) != n or not 1 <= gain.shape[1] <= MAX_INPUTS:
@@ -63,6 +67,19 @@ def build_model(given: Mapping[str, Any]) -> tuple[Model, Tensor]:
         return margins(x).reshape(k)
 
     return Model(n, m, k, float(dt), f, g, h0, low, high, step, backup, eager.derivative), states
+
+
+def _clear(x: Tensor) -> Tensor:
+    """Stands in where there are no margins, so that no formula has to handle empty tensors."""
+    return torch.ones(1)
+
+
+def checked_equilibrium(state: Any, n: int) -> Floats | None:
+    if state is None:
+        return None
+    if (array := to_floats(state)).shape != (n,) or not np.isfinite(array).all():
+        raise ValueError(f"equilibrium must be a state of {n} finite entries, but is {state}.")
+    return array
 
 
 def check_duration(name: str, seconds: object) -> None:

@@ -51,6 +51,9 @@ class TorchBackend(Backend):
     def refresh(self) -> bool:
         return True
 
+    def has_tensors(self) -> bool:
+        return True
+
     def is_trainable(self) -> bool:
         model = self.model
         functions = (model.f, model.g, model.h0, model.low, model.high)

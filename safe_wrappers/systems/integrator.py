@@ -8,6 +8,7 @@ from torch import Tensor
 from .model import Model
 
 TOLERANCE = 1e-8
+SMALLEST_PIECE = 2.0**-10
 
 # Dormand and Prince's 5(4) pair. The last stage is the end point, so its slope comes free.
 _STAGES = (
@@ -53,3 +54,14 @@ def next_piece(elapsed: Tensor, piece: Tensor, retry: Tensor) -> tuple[Tensor, T
     pairs = done / piece / 2
     grown = torch.where(pairs == pairs.floor(), 2 * piece, piece)
     return done, torch.where(retry, piece / 2, torch.where(done == 1, 1.0, grown))
+
+
+def advance(model: Model, row: Tensor) -> Tensor:
+    """A repeating formula that takes (finished, elapsed, piece, action, state) through one step."""
+    elapsed, piece, u, x = row[1], row[2], row[3 : 3 + model.m], row[3 + model.m :]
+    if model.step is not None:
+        return torch.cat([torch.ones(3), u, model.step(x, u)])
+    taken = flow(model, x, u, piece * model.dt)
+    retry = ~taken.accurate & (piece > SMALLEST_PIECE)
+    elapsed, piece = next_piece(elapsed, piece, retry)
+    return torch.cat([torch.stack([(elapsed == 1).double(), elapsed, piece]), u, torch.where(retry, x, taken.end)])

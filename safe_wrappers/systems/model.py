@@ -67,3 +67,8 @@ class Record:
 
 def finite_or(values: Tensor, default: Tensor | float) -> Tensor:
     return torch.where(values.abs() < math.inf, values, default)
+
+
+def full_action(model: Model, x: Tensor, unbounded: float) -> Tensor:
+    """The largest size of each input, or `unbounded` where it has no bound."""
+    return finite_or(torch.maximum(model.low(x).abs(), model.high(x).abs()), unbounded)

@@ -22,12 +22,14 @@ class Structure:
     reads: (k, n), the state entries that each margin depends on.
     steered: (n,), the entries that actions can reach.
     relevant: (n,), the entries that can reach a margin.
+    inert: (n,), the entries that the dynamics do not depend on, such as a position on level ground.
     """
 
     degrees: tuple[int, ...]
     reads: NDArray[np.bool_]
     steered: NDArray[np.bool_]
     relevant: NDArray[np.bool_]
+    inert: NDArray[np.bool_]
 
 
 def probe_states(n: int, count: int) -> Floats:
@@ -41,14 +43,14 @@ def probe_states(n: int, count: int) -> Floats:
     return states
 
 
-def find_structure(backend: Backend) -> Structure:
+def find_structure(backend: Backend, has_margins: bool) -> Structure:
     n, k = backend.model.n, backend.model.k
     states = probe_states(n, 256)
     links = (np.abs(backend.sample(_links, states)) > 0).any(axis=0).reshape(-1, n)
     pushed, feeds, reads = links[0], links[1 : n + 1], links[n + 1 :]
     steered, relevant = _closure(feeds, pushed), _closure(feeds.T, reads.max(axis=0))
 
-    degrees = np.zeros(k, int)
+    degrees = np.full(k, 0 if has_margins else 1)
     reachable = (reads & steered).any(axis=1)
     for degree in range(1, min(n, MAX_DEGREE) + 1):
         if degrees[reachable].all():
@@ -60,9 +62,9 @@ def find_structure(backend: Backend) -> Structure:
         raise ValueError(
             f"No action can ever influence the margin {names}: no input appears in its first "
             f"{min(n, MAX_DEGREE)} time derivatives, so no filter could protect it. Check f, g and the "
-            "state entries that the margin reads, or remove it."
+            "state entries that the margin reads, or remove it (h0=None, if it is the only one)."
         )
-    return Structure(tuple(degrees.tolist()), reads, steered, relevant)
+    return Structure(tuple(degrees.tolist()), reads, steered, relevant, feeds.sum(axis=0) == 0)
 
 
 def _links(model: Model, x: Tensor) -> Tensor:

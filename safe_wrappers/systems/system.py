@@ -15,7 +15,7 @@ from torch import Tensor
 from .._arrays import Floats, to_floats
 from ..status import SlowModelWarning
 from .backend import Backend
-from .checks import build_model, check_derivatives, check_duration
+from .checks import build_model, check_derivatives, check_duration, checked_equilibrium
 from .compiler import CompiledBackend, Untraceable
 from .eager import TorchBackend
 from .model import StateFunction
@@ -36,7 +36,8 @@ class System:
     Args:
         f: (n,) → (n,), the drift.
         g: (n,) → (n, m), a column per input.
-        h0: (n,) → (k,) or (), the margins, positive where safe.
+        h0: (n,) → (k,) or (), the margins, positive where safe. None suits an agent whose only margin is
+            the one to other agents; see `MultiAgentSystem`.
         state_dim: n.
         dt: Seconds for which each action is held.
         low: Lower action bounds: a number, (m,), or a function of the state. May be infinite. If left
@@ -45,6 +46,8 @@ class System:
         step: (x, u) → next state, where the simulator is not the flow of the ODE (Euler steps,
             clipping). Safety is then judged at its samples.
         backup: x → u, a feedback for the guard to fall back on, where the derived one cannot stop the system.
+        equilibrium: A state at which an underactuated system can be held, for its LQR backup. By default
+            one is searched for, starting from zero.
         horizon: Seconds for which motion that no action can stop is watched; by default 10 s or 100
             steps, whichever is longer.
     """
@@ -53,7 +56,7 @@ class System:
         self,
         f: StateFunction,
         g: StateFunction,
-        h0: StateFunction,
+        h0: StateFunction | None,
         *,
         state_dim: int,
         dt: float,
@@ -61,13 +64,15 @@ class System:
         high: Bound = None,
         step: Callable[[Tensor, Tensor], Tensor] | None = None,
         backup: StateFunction | None = None,
+        equilibrium: ArrayLike | None = None,
         horizon: float | None = None,
     ) -> None:
         self._given: dict[str, Any] = {
             **{"f": f, "g": g, "h0": h0, "state_dim": state_dim, "dt": dt, "low": low, "high": high},
-            **{"step": step, "backup": backup, "horizon": horizon},
+            **{"step": step, "backup": backup, "equilibrium": equilibrium, "horizon": horizon},
         }
         self._model, self._examples = build_model(self._given)
+        self.equilibrium = checked_equilibrium(equilibrium, self.state_dim)
         if horizon is not None:
             check_duration("horizon", horizon)
         if self.horizon_steps > MAX_HORIZON_STEPS:
@@ -99,6 +104,14 @@ class System:
     @property
     def action_dim(self) -> int:
         return self._model.m
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return (self.state_dim,)
+
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        return (self.action_dim,)
 
     @property
     def relative_degrees(self) -> tuple[int, ...]:
@@ -156,7 +169,7 @@ class System:
                 stacklevel=3,
             )
             self._backend = TorchBackend(self._model, self._examples[0])
-        self.structure = find_structure(self._backend)
+        self.structure = find_structure(self._backend, self.h0 is not None)
 
     def __getstate__(self) -> dict[str, bytes]:
         # Plain pickle refuses lambdas, and machine code does not travel: keep only what the user gave.

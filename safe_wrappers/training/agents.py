@@ -12,16 +12,22 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from ..filters import make_filter
-from ..sb3 import NativeVecEnv, SafePolicy, VecSafeAction
-from .settings import ENV_IDS, Settings
+from ..sb3 import NativeVecEnv, SafePolicy, SharedPolicy, SwarmPPO, VecSafeAction
+from .settings import ENV_IDS, Settings, as_run_error
 
-ALGORITHMS: dict[str, Any] = {"ppo": PPO, "a2c": A2C, "sac": SAC, "td3": TD3}
 DISCOUNT_SECONDS = 5.0
 
 
+def algorithm(settings: Settings) -> Any:
+    return SwarmPPO if settings.is_swarm else {"ppo": PPO, "a2c": A2C, "sac": SAC, "td3": TD3}[settings.algo]
+
+
 def make_envs(settings: Settings) -> VecEnv:
-    native = gym.make_vec(ENV_IDS[settings.env], settings.num_envs, autoreset_mode="SameStep", **settings.env_arguments)
-    envs = VecMonitor(NativeVecEnv(native, info_keys=("state", "cost", "is_success")))
+    with as_run_error():
+        native = gym.make_vec(
+            ENV_IDS[settings.env], settings.num_envs, autoreset_mode="SameStep", **settings.env_arguments
+        )
+    envs = VecMonitor(NativeVecEnv(native, info_keys=("state", "cost", "is_success", "agent_rewards")))
     if settings.filter == "none":
         return envs
     safety_filter = make_filter(settings.filter, envs.get_attr("system")[0], guard=settings.guard)
@@ -29,25 +35,24 @@ def make_envs(settings: Settings) -> VecEnv:
 
 
 def make_model(settings: Settings, envs: VecEnv) -> BaseAlgorithm:
-    policy: Any = "MlpPolicy"
+    policy: Any = SharedPolicy if settings.is_swarm else "MlpPolicy"
     options = _hyperparameters(settings)
     if settings.filter_in == "policy":
         assert isinstance(envs, VecSafeAction)
         policy, options["policy_kwargs"]["filter"] = SafePolicy, envs.filter
     gamma = math.exp(-settings.dt / DISCOUNT_SECONDS)
-    model: BaseAlgorithm = ALGORITHMS[settings.algo](
-        policy, envs, gamma=gamma, seed=settings.seed, device="cpu", **options
-    )
+    model: BaseAlgorithm = algorithm(settings)(policy, envs, gamma=gamma, seed=settings.seed, device="cpu", **options)
     return model
 
 
 def _hyperparameters(settings: Settings) -> dict[str, Any]:
     if settings.algo == "ppo":
-        n_steps = max(4096 // settings.num_envs, 16)
+        samples = 20_480 // settings.num_agents if settings.is_swarm else 4096
+        n_steps = max(samples // settings.num_envs, 16)
         return {
             "n_steps": n_steps,
             "batch_size": math.ceil(n_steps * settings.num_envs / 8),
-            "n_epochs": 8,
+            "n_epochs": 4 if settings.is_swarm else 8,
             "learning_rate": LinearSchedule(1e-3, 5e-5, 1.0),
             "policy_kwargs": {"log_std_init": -0.5},
         }

@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from tqdm import tqdm
 
 from ..filters import make_filter
-from ..sb3 import SafePolicy
+from ..sb3 import SafePolicy, SharedPolicy
 from ..status import Status
 from ..wrappers import ObserveState, SafeAction
 from .figures import write_gif
-from .settings import ENV_IDS, RunError, Settings
+from .settings import ENV_IDS, RunError, Settings, as_run_error
 
 Results: TypeAlias = dict[str, Any]
 
@@ -39,7 +40,8 @@ def evaluate(
         raise RunError(f"--render writes up to {MAX_GIF_EPISODES} episodes to a file that ends in .gif.")
     method = method or settings.filter
     mode = "rgb_array" if gif else "human" if window else None
-    env = gym.make(ENV_IDS[settings.env], render_mode=mode, **settings.env_arguments)
+    with as_run_error():
+        env = gym.make(ENV_IDS[settings.env], render_mode=mode, **settings.env_arguments)
     if method != "none":
         env = SafeAction(env, make_filter(method, env.get_wrapper_attr("system"), guard=settings.guard))
     if isinstance(model.policy, SafePolicy):
@@ -55,14 +57,17 @@ def evaluate(
         for _ in steps:
             if window:
                 _require_screen()
+    agents = settings.num_agents
     return {
         "filter": method,
         "episodes": episodes,
-        "success_rate": totals["successes"] / episodes,
+        "agents": agents,
+        "success_rate": totals["successes"] / (episodes * agents),
         "violations": totals["violations"],
         "mean_return": totals["return"] / episodes,
         "mean_length": totals["steps"] / episodes,
-        "intervention_rate": 1 - totals[Status.UNCHANGED.name] / totals["steps"],
+        "intervention_rate": 1 - totals[Status.UNCHANGED.name] / (totals["steps"] * agents),
+        "stalled_rate": totals["stalled"] / (totals["steps"] * agents),
         "statuses": {status.name.lower(): totals[status.name] for status in Status},
     }
 
@@ -74,15 +79,21 @@ def _play(env: gym.Env[Any, Any], model: BaseAlgorithm, episodes: int, seed: int
         done = False
         while not done:
             # The wrapper does the filtering, so that it can be counted, drawn and switched off.
-            if isinstance(model.policy, SafePolicy):
+            if isinstance(model.policy, SharedPolicy):
                 action = model.policy.propose(observation)
             else:
                 action, _ = model.predict(observation, deterministic=True)
             observation, reward, terminated, truncated, info = env.step(action)
             done = terminated or truncated
-            totals.update({"steps": 1, "return": float(reward), info.get("filter_status", Status.UNCHANGED).name: 1})
-            totals.update(violations=int(info["cost"] > 0), successes=int(info["is_success"]))
+            statuses = np.ravel(info.get("filter_status", np.zeros_like(info["cost"], int))).tolist()
+            totals.update(Status(status).name for status in statuses)
+            totals.update({"steps": 1, "return": float(reward), "stalled": _count(info.get("filter_stalled", False))})
+            totals.update(violations=_count(info["cost"] > 0), successes=_count(done & info["is_success"]))
             yield done
+
+
+def _count(flags: Any) -> int:
+    return int(np.count_nonzero(flags))
 
 
 def _require_screen() -> None:
@@ -96,6 +107,7 @@ def as_table(results: Results) -> str:
     formats = {
         "success_rate": ".1%",
         "intervention_rate": ".1%",
+        "stalled_rate": ".1%",
         "mean_return": ".2f",
         "mean_length": ".1f",
         "filter": "",

@@ -12,7 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from .agents import ALGORITHMS
+from .agents import algorithm
 from .settings import RunError, Settings
 
 FORMAT_VERSION = 1
@@ -71,7 +71,7 @@ class Run:
             _reading(self.folder / "model.zip", "Copy the latest file in checkpoints/ over it") as path,
             path.open("rb") as file,
         ):
-            model: BaseAlgorithm = ALGORITHMS[self.settings.algo].load(file, envs, device="cpu")
+            model: BaseAlgorithm = algorithm(self.settings).load(file, envs, device="cpu")
         if envs is not None and isinstance(model, OffPolicyAlgorithm):
             with _reading(self.folder / "replay_buffer.pkl", "Restore it to resume; eval works without it") as path:
                 model.load_replay_buffer(path)

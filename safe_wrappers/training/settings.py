@@ -2,12 +2,19 @@
 
 import math
 from argparse import BooleanOptionalAction
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..filters.methods import METHODS
 
-ENV_IDS = {"point-mass": "SafeWrappers/PointMass-v0", "unicycle": "SafeWrappers/Unicycle-v0"}
+ENV_IDS = {
+    "point-mass": "SafeWrappers/PointMass-v0",
+    "unicycle": "SafeWrappers/Unicycle-v0",
+    "multi-agent": "SafeWrappers/MultiAgent-v0",
+    "quadrotor": "SafeWrappers/Quadrotor-v0",
+}
 FILTERS = (*METHODS, "none")
 ON_POLICY = ("ppo", "a2c")
 
@@ -22,6 +29,8 @@ _RANGES = {
     "seed": (0, 2**32 - 10**5),
     "num_envs": (1, 16_384),
     "num_obstacles": (0, 100),
+    "num_agents": (1, 16_384),
+    "density": (0.001, 100),
     "dt": (0.001, 10),
     "penalty": (0, 10**6),
     "checkpoint_every": (1, math.inf),
@@ -31,6 +40,15 @@ _RANGES = {
 
 class RunError(Exception):
     """A problem with a run or its settings, told in one line."""
+
+
+@contextmanager
+def as_run_error() -> Iterator[None]:
+    """For an environment's refusal of the settings, which has its own remedy."""
+    try:
+        yield
+    except ValueError as error:
+        raise RunError(str(error)) from error
 
 
 def _option(default: Any, help: str, **argparse_options: Any) -> Any:
@@ -43,7 +61,7 @@ def flag(name: str) -> str:
 
 @dataclass
 class Settings:
-    """Fields whose default is None are filled in from the algorithm."""
+    """Fields whose default is None are filled in from the task and the algorithm."""
 
     env: str = _option("point-mass", "the task", choices=tuple(ENV_IDS))
     filter: str = _option("dys", "the method", choices=FILTERS)
@@ -54,19 +72,26 @@ class Settings:
     )
     guard: bool = _option(True, "certify every action; without it, nothing is promised", action=BooleanOptionalAction)
     algo: str = _option("ppo", "the algorithm", choices=tuple(_DEFAULTS))
-    steps: int = _option(None, "environment steps in all (default: 1,000,000; 200,000 for sac and td3)", type=int)
+    steps: int = _option(
+        None,
+        "environment steps in all (default: 1,000,000; 200,000 for sac and td3; 8,000,000 / agents for a swarm)",
+        type=int,
+    )
     seed: int = _option(0, "the same seed gives the same run", type=int)
-    num_envs: int = _option(None, "environments stepped together (default: 64; 8 for sac and td3)", type=int)
-    dt: float = _option(0.1, "seconds per step", type=float)
-    num_obstacles: int = _option(4, "discs in the arena", type=int)
+    num_envs: int = _option(
+        None, "environments stepped together (default: 64; 8 for sac and td3; 320 / agents for a swarm)", type=int
+    )
+    dt: float = _option(None, "seconds per step (default: 0.1; 0.05 for quadrotor)", type=float)
+    num_obstacles: int = _option(None, "discs in the arena (default: 4; none for a swarm)", type=int)
+    num_agents: int = _option(None, "for multi-agent (default: 20) and quadrotor (default: 1)", type=int)
+    layout: str = _option("random", "a swarm's starts and goals", choices=("random", "circle", "bottleneck"))
+    density: float = _option(0.5, "a swarm's agents per square metre", type=float)
     penalty: float = _option(0.0, "subtract this times the filter's correction from the reward", type=float)
     checkpoint_every: int = _option(500_000, "steps between checkpoints", type=int)
-    eval_episodes: int = _option(500, "episodes in the final evaluation", type=int)
+    eval_episodes: int = _option(None, "episodes in the final evaluation (default: 500; fewer for a swarm)", type=int)
 
     def __post_init__(self) -> None:
-        steps, num_envs = _DEFAULTS.get(self.algo, (1, 1))
-        can_hold_filter = self.algo in ON_POLICY and self.filter != "none"
-        derived = {"steps": steps, "num_envs": num_envs, "filter_in": "policy" if can_hold_filter else "wrapper"}
+        derived = self._derived()
         for each in fields(self):
             name, choices = each.name, each.metadata.get("choices")
             if getattr(self, name) is None:
@@ -78,14 +103,43 @@ class Settings:
                 raise RunError(f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
             if name in _RANGES and not _RANGES[name][0] <= value <= _RANGES[name][1]:
                 raise RunError("{} must be from {:,} to {:,}, not {}.".format(flag(name), *_RANGES[name], value))
-        if self.filter_in == "policy" and not can_hold_filter:
+        if self.filter_in == "policy" and derived["filter_in"] != "policy":
             raise RunError(
                 "--filter-in policy needs a filter and ppo or a2c; sac and td3 act outside their policy while "
                 "they explore. Use --filter-in wrapper."
             )
+        if self.is_swarm and self.algo != "ppo":
+            raise RunError("A swarm's shared network is trained with --algo ppo.")
+        if self.num_agents > 1 and not self.is_swarm:
+            raise RunError(f"{self.env} has one agent. For more, use --env multi-agent or --env quadrotor.")
+        if not self.is_swarm and (self.layout, self.density) != (Settings.layout, Settings.density):
+            raise RunError("--layout and --density are for swarms: --env multi-agent, or quadrotor with --num-agents.")
+
+    def _derived(self) -> dict[str, Any]:
+        if self.num_agents is None:
+            self.num_agents = 20 if self.env == "multi-agent" else 1
+        steps, num_envs = _DEFAULTS.get(self.algo, (1, 1))
+        derived = {"steps": steps, "num_envs": num_envs, "num_obstacles": 4, "eval_episodes": 500}
+        if type(self.num_agents) is int and self.num_agents > 0 and self.is_swarm:
+            per_agent = {"steps": 8_000_000, "num_envs": 320, "eval_episodes": 2000}
+            derived = {name: math.ceil(total / self.num_agents) for name, total in per_agent.items()}
+            derived["num_obstacles"] = 0
+        can_hold_filter = self.algo in ON_POLICY and self.filter != "none"
+        dt = 0.05 if self.env == "quadrotor" else 0.1
+        return {**derived, "dt": dt, "filter_in": "policy" if can_hold_filter else "wrapper"}
+
+    @property
+    def is_swarm(self) -> bool:
+        return self.env == "multi-agent" or (self.env == "quadrotor" and self.num_agents > 1)
 
     @property
     def env_arguments(self) -> dict[str, Any]:
         """For `gym.make` and `gym.make_vec`. Episodes get 20 s, and longer in a larger arena."""
-        seconds = 10 * math.sqrt(max(self.num_obstacles, 4))
-        return {"dt": self.dt, "num_obstacles": self.num_obstacles, "max_episode_steps": round(seconds / self.dt)}
+        seconds, swarm = 10 * math.sqrt(max(self.num_obstacles, 4)), {}
+        if self.is_swarm:
+            swarm = {"num_agents": self.num_agents, "layout": self.layout, "density": self.density}
+            across = math.sqrt(self.num_agents / self.density + 4 * self.num_obstacles)
+            across = {"circle": max(across, self.num_agents / 5), "bottleneck": 3 * across}.get(self.layout, across)
+            seconds = max(10 + 3 * across, 20)
+        steps = round(seconds / self.dt)
+        return {"dt": self.dt, "num_obstacles": self.num_obstacles, "max_episode_steps": steps, **swarm}

@@ -69,7 +69,7 @@ def _finish(run: Run, model: BaseAlgorithm) -> Results:
     results |= {"training_steps": model.num_timesteps, "training_violations": vars(model).get("violations", 0)}
     (run.folder / "evaluation.json").write_text(json.dumps(results, indent=2) + "\n")
     plot_curves(run.folder / "tensorboard", run.settings, run.folder / "training.png")
-    evaluate(run.settings, model, 3, gif=run.folder / "rollout.gif")
+    evaluate(run.settings, model, 1 if run.settings.is_swarm else 3, gif=run.folder / "rollout.gif")
     return results
 
 

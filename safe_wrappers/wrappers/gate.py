@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._arrays import Floats, to_floats
 from ..filters import SafetyFilter, make_filter
 from ..status import Status
-from ..systems import System
+from ..systems import AnySystem
 
 MAX_REDRAWS = 100
 
@@ -35,7 +35,7 @@ class Gate:
         self,
         filter: str | SafetyFilter,
         space: gym.Space[Any],
-        systems: Callable[[], Sequence[System]],
+        systems: Callable[[], Sequence[AnySystem]],
         penalty: float,
     ) -> None:
         if not isinstance(filter, SafetyFilter | str):
@@ -45,6 +45,7 @@ class Gate:
             )
         self.filter = fit(make_filter(filter, _only(systems())) if isinstance(filter, str) else filter, space)
         self._shape, self._dtype = space.shape or (), space.dtype
+        self._inputs = self.filter.system.action_shape
         self.set_penalty(penalty)
 
     def set_penalty(self, penalty: float) -> None:
@@ -54,27 +55,40 @@ class Gate:
 
     def one(self, state: Floats, action: Any) -> dict[str, Any]:
         """The entries that the wrapper adds to `info`, the action to execute among them."""
-        nominal = self._checked(action, self._shape).ravel()
+        nominal = self._checked(action, self._shape).reshape(self._inputs)
         result = self.filter(state, nominal)
-        correction = math.dist(result.action.tolist(), nominal.tolist())
-        return _entries(result.action.reshape(self._shape), result.status, correction)
+        if nominal.ndim == 1:
+            correction = math.dist(result.action.tolist(), nominal.tolist())
+        else:
+            correction = _distances(result.action, nominal)
+        return _entries(result.action.reshape(self._shape), result.status, correction, result.stalled)
 
     def many(self, states: Floats, actions: Any, live: NDArray[np.bool_] | None = None) -> dict[str, Any]:
         """The same entries for a batch, in one call. Rows that are not live pass as they are."""
-        nominal = self._checked(actions, (len(states), *self._shape)).reshape(len(states), -1)
+        nominal = self._checked(actions, (len(states), *self._shape)).reshape(len(states), *self._inputs)
         rows = slice(None) if live is None or live.all() else live
         result = self.filter(states[rows], nominal[rows])
-        executed, status = nominal.copy(), np.full(len(states), int(Status.UNCHANGED))
-        correction = np.zeros(len(states))
-        executed[rows], status[rows] = result.action, result.status
-        correction[rows] = np.linalg.norm(result.action - nominal[rows].astype(np.float64), axis=1)
-        return _entries(executed.reshape(-1, *self._shape), status, correction)
+        executed, status = nominal.copy(), np.full(nominal.shape[:-1], int(Status.UNCHANGED))
+        correction, stalled = np.zeros(status.shape), np.zeros(status.shape, bool)
+        executed[rows], status[rows], stalled[rows] = result.action, result.status, result.stalled
+        correction[rows] = _distances(result.action, nominal[rows])
+        return _entries(executed.reshape(-1, *self._shape), status, correction, stalled)
+
+    def penalised(self, reward: Any, entries: dict[str, Any]) -> Any:
+        """One reward or a batch, less the penalty. A swarm pays the mean of its agents'."""
+        cost = self.penalty * entries["filter_correction"]
+        return reward - (cost.mean(axis=-1) if len(self._inputs) > 1 else cost)
+
+    def charge_agents(self, info: dict[str, Any]) -> None:
+        """Take the penalty off each agent's own reward, in an `info` that has the wrapper's entries."""
+        if self.penalty and "agent_rewards" in info:
+            info["agent_rewards"] = info["agent_rewards"] - self.penalty * info["filter_correction"]
 
     def redraw(self, states: Callable[[], Floats], fresh: Any, reset: Callable[[Any], None]) -> None:
         """Reset the environments marked `fresh` again until each of their states is recoverable."""
         for _ in range(MAX_REDRAWS):
             fresh = np.array(fresh)
-            fresh[fresh] = ~self.filter.certifies(states()[fresh])
+            fresh[fresh] = ~self.filter.certifies(states()[fresh]).all(axis=tuple(range(1, len(self._inputs))))
             if not fresh.any():
                 return
             reset(fresh)
@@ -90,8 +104,18 @@ class Gate:
         return array
 
 
-def _entries(action: Any, status: Any, correction: Any) -> dict[str, Any]:
-    return {"executed_action": action, "filter_status": status, "filter_correction": correction}
+def _entries(action: Any, status: Any, correction: Any, stalled: Any) -> dict[str, Any]:
+    return {
+        "executed_action": action,
+        "filter_status": status,
+        "filter_correction": correction,
+        "filter_stalled": stalled,
+    }
+
+
+def _distances(executed: NDArray[Any], nominal: NDArray[Any]) -> Any:
+    changes = executed - nominal.astype(np.float64)
+    return np.sqrt(np.einsum("...i,...i", changes, changes))
 
 
 def fit(filter: SafetyFilter, space: gym.Space[Any]) -> SafetyFilter:
@@ -99,10 +123,10 @@ def fit(filter: SafetyFilter, space: gym.Space[Any]) -> SafetyFilter:
     system = filter.system
     if not isinstance(space, spaces.Box) or space.dtype not in (np.float32, np.float64):
         raise TypeError(f"A filter needs a float32 or float64 Box of actions, but the action space is {space}.")
-    if space.low.size != system.action_dim:
+    if space.low.size != math.prod(system.action_shape):
         raise ValueError(
-            f"The system has {system.action_dim} input(s), but the action space has shape {space.shape}. "
-            "Give g one column per action entry."
+            f"The system has {' × '.join(map(str, system.action_shape))} input(s), but the action space has shape "
+            f"{space.shape}. Give g one column per action entry."
         )
     if (system.low is None and not space.is_bounded("below")) or (
         system.high is None and not space.is_bounded("above")
@@ -130,8 +154,8 @@ def check_inner_wrappers(env: Any) -> None:
         env = env.env
 
 
-def _only(systems: Sequence[System]) -> System:
-    if not systems or not all(isinstance(system, System) for system in systems):
+def _only(systems: Sequence[AnySystem]) -> AnySystem:
+    if not systems or not all(isinstance(system, AnySystem) for system in systems):
         raise ValueError(
             "The environment has no `system` to build a filter from. Describe it with sw.System(f, g, h0, ...) "
             "and pass sw.DYSFilter(system) in place of a method's name."

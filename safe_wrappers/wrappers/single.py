@@ -9,7 +9,7 @@ from gymnasium.utils import RecordConstructorArgs
 
 from .._arrays import Floats
 from ..filters import SafetyFilter
-from ..systems import System
+from ..systems import AnySystem
 from .gate import Gate, check_inner_wrappers
 from .state import StateReader, checked_state, is_nested, not_reset, space_behind_filter, space_with_state
 
@@ -19,8 +19,8 @@ Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 class _StateTracker:
     """One environment's state: from `reader`, else from `info["state"]`, else from `env.unwrapped.state`."""
 
-    def __init__(self, env: gym.Env[Any, Any], reader: StateReader | None, state_dim: int) -> None:
-        self._env, self._reader, self._shape = env, reader, (state_dim,)
+    def __init__(self, env: gym.Env[Any, Any], reader: StateReader | None, shape: tuple[int, ...]) -> None:
+        self._env, self._reader, self._shape = env, reader, shape
         self._reported: Floats | None = None
         self._started = False
         inner = env.observation_space
@@ -48,8 +48,8 @@ class _StateTracker:
 class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
     """Filters every action before the environment gets it.
 
-    Adds `filter_status` (a `Status`), `filter_correction` (the norm of the change) and `executed_action`
-    to each step's `info`.
+    Adds `filter_status` (a `Status`), `filter_correction` (the norm of the change), `filter_stalled` and
+    `executed_action` to each step's `info`, with a row per agent for a `MultiAgentSystem`.
 
     Args:
         env: Wrappers that change or repeat actions belong outside this one.
@@ -87,11 +87,11 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
         gym.ActionWrapper.__init__(self, env)
         check_inner_wrappers(env)
         self._gate = Gate(filter, env.action_space, lambda: [getattr(env.unwrapped, "system", None)], penalty)  # type: ignore[list-item]
-        n = self.filter.system.state_dim
-        self._state = _StateTracker(env, state, n)
+        shape = self.filter.system.state_shape
+        self._state = _StateTracker(env, state, shape)
         self._observe_state, self._recoverable_starts = observe_state, recoverable_starts
         inner = self._state.flat_space if observe_state else env.observation_space
-        self.observation_space = space_behind_filter(inner, n, observe_state)
+        self.observation_space = space_behind_filter(inner, shape, observe_state)
         self._show = getattr(env.unwrapped, "show_filtering", None) if env.render_mode else None
 
     @property
@@ -122,14 +122,16 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
     def step(self, action: Any) -> Step:
         entries = self._gate.one(self._state.read(), action)
         if self._show:
-            self._show(action, entries["filter_status"])
+            self._show(action, entries["filter_status"], entries["filter_stalled"])
         observation, reward, terminated, truncated, info = _five(self.env.step(entries["executed_action"].copy()))
         self._state.note(info)
+        info = info | entries
         if self._gate.penalty:
-            reward = float(reward) - self._gate.penalty * entries["filter_correction"]
+            reward = float(self._gate.penalised(float(reward), entries))
+            self._gate.charge_agents(info)
         if self._observe_state:
             observation = self._state.observe(observation)
-        return observation, reward, terminated, truncated, info | entries
+        return observation, reward, terminated, truncated, info
 
 
 class ObserveState(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
@@ -143,13 +145,13 @@ class ObserveState(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     def __init__(self, env: gym.Env[Any, Any], *, state: StateReader | None = None) -> None:
         RecordConstructorArgs.__init__(self, state=state, _disable_deepcopy=True)
         gym.Wrapper.__init__(self, env)
-        if state is None and isinstance(system := getattr(env.unwrapped, "system", None), System):
-            size = system.state_dim
+        if state is None and isinstance(system := getattr(env.unwrapped, "system", None), AnySystem):
+            shape = system.state_shape
         else:
             _, info = env.reset()
-            size = np.size(state(env) if state else info.get("state", getattr(env.unwrapped, "state", 0)))
-        self._state = _StateTracker(env, state, size)
-        self.observation_space = space_with_state(self._state.flat_space, size, filtered=False)
+            shape = np.shape(state(env) if state else info.get("state", getattr(env.unwrapped, "state", [0])))
+        self._state = _StateTracker(env, state, shape)
+        self.observation_space = space_with_state(self._state.flat_space, shape, filtered=False)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)

@@ -16,12 +16,12 @@ class UnfilteredSpace(spaces.Dict):
     """Marks the observations of an environment that has no filter, for `SafePolicy` to notice."""
 
 
-def space_with_state(observations: gym.Space[Any], state_dim: int, filtered: bool = True) -> spaces.Dict:
-    state = spaces.Box(-np.inf, np.inf, (state_dim,), np.float64)
+def space_with_state(observations: gym.Space[Any], shape: tuple[int, ...], filtered: bool = True) -> spaces.Dict:
+    state = spaces.Box(-np.inf, np.inf, shape, np.float64)
     return (spaces.Dict if filtered else UnfilteredSpace)({"obs": observations, "state": state})
 
 
-def space_behind_filter(space: gym.Space[Any], state_dim: int, observe_state: bool) -> gym.Space[Any]:
+def space_behind_filter(space: gym.Space[Any], shape: tuple[int, ...], observe_state: bool) -> gym.Space[Any]:
     """The observation space that a filtering wrapper shows, given the one below it."""
     if not observe_state:
         return spaces.Dict(space.spaces) if isinstance(space, UnfilteredSpace) else space
@@ -29,7 +29,7 @@ def space_behind_filter(space: gym.Space[Any], state_dim: int, observe_state: bo
         raise ValueError(
             f"observe_state=True needs a flat observation, but got {space}. Apply FlattenObservation first."
         )
-    return space_with_state(space, state_dim)
+    return space_with_state(space, shape)
 
 
 def is_nested(space: gym.Space[Any]) -> bool:

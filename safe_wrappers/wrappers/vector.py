@@ -38,8 +38,10 @@ class SafeAction(VectorActionWrapper):
         for each in (env, *_inner_envs(env.unwrapped)):
             check_inner_wrappers(each)
         self._gate = Gate(filter, env.single_action_space, lambda: _attribute(env.unwrapped, "system"), penalty)
-        self._shape = (self.num_envs, self.filter.system.state_dim)
-        self.single_observation_space = space_behind_filter(env.single_observation_space, self._shape[1], observe_state)
+        self._shape = (self.num_envs, *self.filter.system.state_shape)
+        self.single_observation_space = space_behind_filter(
+            env.single_observation_space, self._shape[1:], observe_state
+        )
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._reader, self._observe_state, self._recoverable_starts = state, observe_state, recoverable_starts
@@ -78,12 +80,14 @@ class SafeAction(VectorActionWrapper):
             fresh, live = done, ~done
             final = info.setdefault("final_info", {})
             _add(final, entries, done)
+            self._gate.charge_agents(final)
             for i in np.flatnonzero(done) if self._observe_state else ():
                 state = final["state"][i] if "state" in final and self._reader is None else before[i]
                 info["final_obs"][i] = {"obs": info["final_obs"][i], "state": np.array(state, np.float64)}
         _add(info, entries, live)
         if self._gate.penalty:
-            rewards = rewards - self._gate.penalty * entries["filter_correction"]
+            rewards = self._gate.penalised(rewards, entries)
+            self._gate.charge_agents(info)
         return self._observe(self._redraw(observations, info, fresh, {})), rewards, terminated, truncated, info
 
     def _current(self) -> Floats:
@@ -97,7 +101,7 @@ class SafeAction(VectorActionWrapper):
             states = self._reader(self.env)
         elif "state" in info and info.get("_state", rows)[rows].all():  # rows that report nothing hold zeros
             states = checked_state(info["state"], self._shape)
-            states = np.where(rows[:, None], states, np.nan if self._states is None else self._states)
+            states = np.where(rows, states.T, np.nan if self._states is None else self._states.T).T
         else:
             base = self.env.unwrapped
             states = (_attribute(base, "state") or None) if hasattr(base, "call") else None

@@ -37,6 +37,7 @@ class CompiledBackend(Backend):
         with register_module_forward_pre_hook(self.parameters.watch_module):
             traces = {name: self._trace_function(name, *arguments[name]) for name in names}
         self.symbols = self.parameters.symbols()
+        self._has_tensors: bool = self.symbols.numel() > 0
         self.parameters.refresh()
         self._graphs = {
             name: ca.Function(name, [self.symbols, *inputs], [out]) for name, (inputs, out) in traces.items()
@@ -97,6 +98,9 @@ class CompiledBackend(Backend):
 
     def refresh(self) -> bool:
         return self.parameters.refresh()
+
+    def has_tensors(self) -> bool:
+        return self._has_tensors
 
     def is_trainable(self) -> bool:
         return bool(self.parameters.trainable())

@@ -1,0 +1,215 @@
+"""The routines behind a filter for many agents: the rows of neighbours, one joint QP, and the guard."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import Floats, Ints, with_gradient_of
+from .._jit import announce_unless_cached
+from ..guard import swarm_kernels as guarding
+from ..guard.backup import Backup
+from ..guard.encounter import FollowEncounter
+from ..guard.plan import FollowPlan
+from ..solver import SparseRows, batch_kernels
+from ..solver.options import tuning
+from ..solver.problem import Problem
+from ..status import Status
+from ..systems import MultiAgentSystem
+from ..systems.kernels import RoutineFailed
+from . import swarm_kernels as kernels
+from .program import Constraints, Method, explain
+from .rows import AgentRows, BuildRows, PairRows, Rows
+
+MAX_GROUP = 64
+"""Inputs in a group of conflicting rows, past which the ascent's answer stands, as `UNCONVERGED`."""
+BUFFER, UNDERACTUATED_BUFFER = 0.12, 0.3  # shares of the reach that the rows keep clear, with the guard on
+MAX_PAIRS = 2**25
+TRAIL_MEMORY = 2**26  # numbers; a plan that outlasts its share of them, and 256 steps, is not certified
+
+
+class _Joint(NamedTuple):
+    """The problems of a batch of swarms, padded to the same number of rows."""
+
+    own: Floats
+    values: Floats
+    columns: Ints
+    b: Floats
+    margins: Ints
+    bounds: Floats  # low, then high
+    notes: Floats
+
+
+class SwarmProgram:
+    def __init__(self, system: MultiAgentSystem, method: Method) -> None:
+        announce_unless_cached(kernels.find_rows)
+        self._system, self._method, self._tuning = system, method, tuning(method.solver, bounded=True)
+        self._backends, self._contact = system.backends(), system.contact()
+        (own, pair), shared, position = self._backends, system.pair.structure, self._contact.position
+        self._model, self._block = own.model, 32 if system.compiled else 4096
+        self._backup = Backup.of(own, system.structure, system.agent.equilibrium)
+        regulator = self._backup.regulator if method.guard else None
+        buffer = (UNDERACTUATED_BUFFER if regulator else BUFFER) * self._contact.reach, position
+        build = BuildRows(method.barrier, system.structure, system.agent.relative_degrees, method.guard, regulator)
+        build = replace(build, buffer=buffer if method.guard else None)
+        self._own = own.routine(AgentRows(build, self._backup, position, max(shared.degrees)), own.model.n)
+        self._pair = pair.routine(PairRows(replace(build, structure=shared, degrees=shared.degrees)), pair.model.n)
+        # Room in the tables, which grows as it is found to be short.
+        self._pairs, self._rows, self._steps = 8 * system.num_agents, 4 * system.num_agents, 32
+        self._resize()
+        if method.guard:
+            _ = self._plans
+
+    def is_current(self) -> bool:
+        return self._system.backends() == self._backends and self._system.contact() is self._contact
+
+    def is_trainable(self) -> bool:
+        return any(backend.is_trainable() for backend in self._backends)
+
+    def filter(self, states: Floats, actions: Floats, rounds: bool, projected: Floats | None = None) -> Floats:
+        joint, nominal, guard = self._find_rows(states), actions.copy(), self._method.guard
+        notes = joint.notes if guard else joint.notes[:0]
+        kernels.steer(self._method.sidestep, *joint[1:4], joint.bounds, nominal, notes, actions)
+        if projected is None or notes[:, guarding.UNSAFE].any():
+            projected, solved = self._solve(joint, states, actions)
+        else:  # with this status, `report_agents` looks for rows that are not met
+            solved = np.full((len(joint.b), 1), float(Status.RELAXED))
+        if guard:
+            self._check(joint, states, projected, 1.0, actions)
+        else:
+            actions[:] = projected
+        report = np.empty((len(actions), 2))
+        kernels.report_agents(self._model.k, rounds, *joint[:4], solved, nominal, projected, notes, actions, report)
+        return report
+
+    def certifies(self, states: Floats) -> Any:
+        joint, idle = self._find_rows(states), np.zeros((len(states), self._model.m))
+        self._check(joint, states, idle, 0.0, idle.copy())
+        return joint.notes[:, guarding.UNSAFE] == 0
+
+    def constraints(self, states: Floats, differentiable: Tensor | None = None) -> Constraints:
+        joint = self._find_rows(states)
+        if differentiable is None:
+            return Constraints(SparseRows(joint.values, joint.columns), joint.b, *joint.bounds)
+
+        m, own, swarm, row = (
+            self._model.m,
+            self._own.differentiable(differentiable),
+            *np.nonzero(joint.margins != kernels.PADDING),
+        )
+        first, second = (swarm * self._system.num_agents + joint.columns[swarm, row, side] // m for side in (0, m))
+        margin, alone = joint.margins[swarm, row], first == second
+        A, b, low, high = (own[:, columns] for columns in Rows.columns(self._model))
+        table = torch.zeros(*joint.b.shape, 2 * m + 1, dtype=torch.float64)
+        singles = torch.cat([A.unflatten(1, (-1, m)), 0 * A.unflatten(1, (-1, m)), b[..., None]], dim=2)
+        table[swarm[alone], row[alone]] = singles[first[alone], margin[alone]]
+        if (paired := ~alone).any():
+            k = self._backends[1].model.k
+            results = self._pair.differentiable(torch.cat([differentiable[i[paired]] for i in (first, second)], dim=1))
+            doubles = torch.cat(
+                [results[:, : 2 * m * k].unflatten(1, (k, -1)), results[:, 2 * m * k : -k, None]], dim=2
+            )
+            table[swarm[paired], row[paired]] = doubles[np.arange(len(results)), margin[paired]]
+        rows = SparseRows(with_gradient_of(torch.from_numpy(joint.values), table[..., :-1]), joint.columns)
+        offsets = with_gradient_of(torch.from_numpy(joint.b), table[..., -1])
+        return Constraints(rows, offsets, *(bound.reshape(joint.bounds.shape[1:]) for bound in (low, high)))
+
+    def _find_rows(self, states: Floats) -> _Joint:
+        agents, m, contact = self._system.num_agents, self._model.m, self._contact
+        batch = len(states) // agents
+        own, bounds = np.empty((len(states), self._own.width)), np.empty((2, batch, agents * m))
+        while True:
+            shape = batch, self._rows
+            tables = np.empty((*shape, 2 * m)), np.empty((*shape, 2 * m), int), np.empty(shape), np.empty(shape, int)
+            notes = np.zeros((len(states), guarding.NOTES + m))
+            outcome, count = self._run(
+                kernels.find_rows,
+                *(self._finding, contact.reach, contact.stretch, np.empty(self._finding_memory)),
+                *(states, own, notes, bounds, *tables),
+            )
+            if outcome == kernels.DONE:
+                trimmed: Any = [np.ascontiguousarray(table[:, :count]) for table in tables]
+                return _Joint._make([own, *trimmed, bounds, notes])
+            if outcome == kernels.REFUSED:
+                explain(states, np.zeros(1))
+            if outcome == kernels.BEYOND_REACH:
+                i, j = divmod(count, agents)
+                raise ValueError(
+                    f"The margin between agents {i} and {j} is negative although they are more than "
+                    f"reach={contact.reach:.3g} apart. Pass a larger reach= to the MultiAgentSystem."
+                )
+            if outcome == kernels.MORE_ROWS:
+                self._rows = count + count // 2 + 1
+            else:
+                self._make_room_for(count)
+
+    def _solve(self, joint: _Joint, states: Floats, actions: Floats) -> tuple[Floats, Floats]:
+        (_, batch, inputs), (_, k, width) = joint.bounds.shape, joint.values.shape
+        proposals, solved = np.empty((batch, inputs)), np.zeros((batch, batch_kernels.MULTIPLIERS + k))
+        limit = min(inputs, MAX_GROUP)
+        values, columns = joint.values.reshape(batch, k * width), joint.columns.reshape(batch, k * width)
+        problem = Problem(actions.reshape(batch, inputs), values, columns, joint.b, joint.bounds[0], joint.bounds[1])
+        memory = np.empty(batch_kernels.memory_size(k, width, inputs, limit))
+        outcome = batch_kernels.forward(*problem, self._tuning, limit, memory, proposals, solved)
+        if outcome == batch_kernels.REFUSED:
+            explain(states, actions)
+        return proposals.reshape(actions.shape), solved
+
+    def _check(self, joint: _Joint, states: Floats, proposals: Floats, share: float, actions: Floats) -> None:
+        while True:
+            numbers, size = self._checking
+            arguments = (np.empty(size), states, proposals, joint.own, share, joint.notes, actions)
+            outcome = self._run(guarding.check_swarms, numbers, *self._plans[1:], *arguments)
+            if outcome == guarding.DONE:
+                return
+            if outcome == guarding.MORE_PAIRS:
+                self._make_room_for(self._pairs)
+            else:
+                self._steps *= 2
+                self._resize()
+
+    @cached_property
+    def _plans(self) -> tuple[list[int], Ints, Floats]:
+        """The handles of the guard's routines, the position's entries, and the guard's tuning."""
+        (own, pair), agent, contact = self._backends, self._system.agent, self._contact
+        follow = FollowPlan(self._backup, agent.horizon_steps, agent.horizon is not None, contact.position)
+        meet = FollowEncounter(self._system.pair.structure)
+        plans = own.routine(follow, follow.size(own.model), repeats=True)
+        encounters = pair.routine(meet, meet.size(pair.model), repeats=True)
+        reals = np.array([contact.reach, *self._backup.common_variant(own.model)])
+        return [*plans.handle, *encounters.handle], np.array(contact.position, int), reals
+
+    @cached_property
+    def _checking(self) -> tuple[Ints, int]:
+        agents, model = self._system.num_agents, self._model
+        most_steps = max(TRAIL_MEMORY // (agents * (4 + model.m + model.n)), 256)
+        room = min(self._steps, most_steps), most_steps, self._pairs
+        sizes = agents, model.n, model.m, model.k, self._block
+        settings = guarding.Settings._make([*sizes, *self._plans[0], self._system.agent.horizon_steps, *room])
+        return np.array(settings), guarding.memory_size(settings)
+
+    def _make_room_for(self, pairs: int) -> None:
+        if pairs >= MAX_PAIRS:
+            raise ValueError(
+                f"Over {MAX_PAIRS:,} pairs of agents are within braking range of each other, which is the limit. "
+                "Use fewer agents, spread them out, or give them a speed limit."
+            )
+        self._pairs = min(2 * pairs + 1, MAX_PAIRS)
+        self._resize()
+
+    def _resize(self) -> None:
+        agents, model, pair_k = self._system.num_agents, self._model, self._backends[1].model.k
+        sizes = [agents, model.n, model.m, model.k, pair_k, self._block]
+        self._finding = np.array([*sizes, *self._own.handle, *self._pair.handle, self._pairs])
+        self._finding_memory = kernels.memory_size(agents, model.n, model.m, pair_k, self._block, self._pairs)
+        vars(self).pop("_checking", None)
+
+    def _run(self, kernel: Any, *arguments: Any) -> Any:
+        try:
+            return kernel(*arguments)
+        except RoutineFailed:
+            own, pair = self._backends
+            raise vars(own).pop("failure", pair.failure) from None

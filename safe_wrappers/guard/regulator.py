@@ -1,0 +1,175 @@
+"""The backup for underactuated systems: LQR gains about an equilibrium, as high as the action bounds allow.
+
+Each rung of a ladder is the least-effort LQR whose cost grows at some rate, which puts its poles at that
+rate and needs no weights in the user's units. The feedback blends in the fastest rung that will not
+saturate. The top rung is nearly deadbeat, so plans come to rest instead of decaying for ever.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import Floats
+from ..barriers import default_rate
+from ..systems import Backend, Model
+from ..systems.structure import Structure
+
+FASTEST = 6.0  # decay per step of the top rung
+SLOWEST = 0.25  # decay per second, at or below which the ladder ends
+STARTS, NEWTON_STEPS = 24, 30
+
+
+@dataclass(frozen=True, eq=False)
+class Regulator:
+    """Attributes:
+    entries: The state entries that it regulates. Inert ones are left out, so the system stops wherever it can.
+    state: Their values at the equilibrium.
+    action: The action that holds it.
+    gains: (rungs, m, entries), slowest first.
+    shapes: (rungs, entries, entries). A rung cannot saturate where error · shape · error ≤ 1.
+    travel: (n, entries), how far the inert entries go before a middling rung has removed an error.
+    """
+
+    entries: list[int]
+    state: Floats
+    action: Floats
+    gains: Floats
+    shapes: Floats
+    travel: Floats
+
+    def __call__(self, x: Tensor) -> Tensor:
+        error = x[self.entries] - _constant(self.state)
+        pulls, sizes = _constant(self.gains) @ error, _constant(self.shapes) @ error @ error
+        pull = pulls[0]
+        for faster, size in zip(pulls[1:], sizes[1:], strict=True):
+            pull = pull + (2 - size).clamp(0, 1) * (faster - pull)
+        return _constant(self.action) - pull
+
+    def overshoot(self, x: Tensor) -> Tensor:
+        """From a state to about where it would stop. Works on several agents' states, end to end."""
+        errors = x.reshape(-1, len(self.travel))[:, self.entries] - _constant(self.state)
+        return (errors @ _constant(self.travel).T).reshape(-1)
+
+
+def _constant(values: Floats) -> Tensor:
+    return torch.tensor(values.tolist())
+
+
+def design_regulator(backend: Backend, structure: Structure, named: Floats | None) -> Regulator | None:
+    """None where the derived backup can stop the system, or where there is no equilibrium."""
+    model, moving = backend.model, structure.steered & structure.relevant
+    stages = max(2, *structure.degrees)
+    if model.backup is not None or (named is None and moving.sum() <= stages * model.m):
+        return None
+    if (point := _equilibrium(backend, structure, named)) is None:
+        return None
+    x, u = np.split(point, [model.n])
+    slopes = _linearise(backend, point[None])[1][0]
+    if named is None:
+        A, B = np.eye(model.n) + slopes[:, : model.n], slopes[:, model.n :]
+        A, B = A[moving][:, moving], B[moving]
+        if _controllable(A, B, stages).shape == _controllable(A, B, len(A)).shape:
+            return None
+
+    entries = np.flatnonzero(moving & ~structure.inert)
+    A, B = np.eye(len(entries)) + slopes[entries][:, entries], slopes[entries, model.n :]
+    basis = _controllable(A, B, len(A))
+    if not basis.size:
+        return None
+    low, high = np.split(backend.sample(_limits, x[None])[0, : 2 * model.m], 2)
+    spare = np.minimum(u - low, high - u)
+    spare = np.where(np.isfinite(spare), spare, 10 * (1 + np.abs(u)))
+    rungs = _ladder(basis.T @ A @ basis, basis.T @ B * spare, model.dt)
+    if not rungs:
+        return None
+    gains = np.array([spare[:, None] * gain @ basis.T for gain, _ in rungs.values()])
+    shapes = np.array([basis @ shape @ basis.T for _, shape in rungs.values()])
+
+    gain = gains[np.abs(np.log(np.array(list(rungs)) / (default_rate(model.dt) * model.dt))).argmin()]
+    errors_to_come = basis @ np.linalg.inv(basis.T @ (np.eye(len(A)) - A + B @ gain) @ basis) @ basis.T
+    travel = (slopes[:, entries] - slopes[:, model.n :] @ gain) @ errors_to_come
+    travel *= (moving & structure.inert)[:, None] * (np.abs(travel) > 1e-8 * np.abs(travel).max())
+    return Regulator(entries.tolist(), x[entries], u, gains, shapes, travel)
+
+
+def _ladder(A: Floats, B: Floats, dt: float) -> dict[float, tuple[Floats, Floats]]:
+    """The gain and the shape of each rung by its decay per step, for inputs within ±1."""
+    from scipy.linalg import solve_discrete_are  # slow to import, and few systems need it
+
+    rungs, inputs = {}, np.eye(B.shape[1])
+    for decay in FASTEST / 2.0 ** np.arange(max(8, np.log2(FASTEST / (SLOWEST * dt))))[::-1]:
+        grown = A * np.exp(decay / 2)
+        try:
+            cost = solve_discrete_are(grown, B, np.zeros_like(A), inputs)
+        except (np.linalg.LinAlgError, ValueError):  # a pole lies on this rung's rate, or the gain is extreme
+            continue
+        gain = np.linalg.solve(inputs + B.T @ cost @ B, B.T @ cost @ A)
+        if np.abs(np.linalg.eigvals(A - B @ gain)).max() < 1:
+            largest_input = np.diag(gain @ np.linalg.pinv(cost, 1e-14, hermitian=True) @ gain.T).max()
+            rungs[decay] = gain, cost * largest_input
+    return rungs
+
+
+def _controllable(A: Floats, B: Floats, steps: int) -> Floats:
+    """An orthonormal basis for what the inputs can reach within some steps."""
+    basis, fresh = np.zeros((len(A), 0)), B
+    for _ in range(steps if len(A) else 0):
+        size = np.abs(fresh).max(initial=0.0)
+        directions, lengths, _ = np.linalg.svd(fresh - basis @ (basis.T @ fresh), full_matrices=False)
+        if not (new := directions[:, lengths > 1e-6 * size]).size:
+            break
+        basis, fresh = np.hstack([basis, new]), A @ new - new
+    return np.eye(len(A)) if basis.shape[1] == len(A) else basis
+
+
+def _equilibrium(backend: Backend, structure: Structure, named: Floats | None) -> Floats | None:
+    """A state and an action that holds it, end to end: the safe one nearest to zero that Newton's method finds."""
+    model, moving = backend.model, structure.steered & structure.relevant
+    starts = np.random.default_rng(0).normal(size=(STARTS, model.n)) * np.linspace(0, 3, STARTS)[:, None]
+    starts = starts if named is None else named[None]
+    low, high, _ = np.split(backend.sample(_limits, starts), [model.m, 2 * model.m], axis=1)
+    points = np.hstack(
+        [starts, (np.maximum(low, np.minimum(high, 0) - 1) + np.minimum(high, np.maximum(low, 0) + 1)) / 2]
+    )
+    unknown = np.r_[moving & (named is None), np.ones(model.m, bool)]
+    with np.errstate(all="ignore"):
+        for _ in range(NEWTON_STEPS):
+            travel, slopes = (
+                np.nan_to_num(part[:, moving], posinf=0, neginf=0) for part in _linearise(backend, points)
+            )
+            points[:, unknown] -= (np.linalg.pinv(slopes[..., unknown], 1e-8) @ travel[..., None])[..., 0]
+
+    states, actions = np.split(points, [model.n], axis=1)
+    low, high, margins = np.split(backend.sample(_limits, states), [model.m, 2 * model.m], axis=1)
+    travel = np.abs(backend.next_states(states, actions) - states)[:, moving]
+    held = (travel <= 1e-6 * (1 + np.abs(states[:, moving]))).all(axis=1) & ((low < actions) & (actions < high)).all(
+        axis=1
+    )
+    if named is not None:
+        if not held[0]:
+            raise ValueError(
+                f"No action strictly within the bounds holds the system at equilibrium={named.tolist()}: the "
+                f"best, {actions[0].tolist()}, moves it by {travel.max():.2g} a step. Name another state."
+            )
+        return np.array(points[0])
+    pinned = ~(structure.reads & structure.inert).any(axis=1)  # the other margins depend on where it stops
+    usable = points[held & (margins[:, pinned] > 0).all(axis=1)]
+    distances = np.linalg.norm(usable[:, : model.n][:, moving & ~structure.inert], axis=1)
+    return np.array(usable[distances.round(6).argmin()]) if len(usable) else None
+
+
+def _linearise(backend: Backend, points: Floats) -> tuple[Floats, Floats]:
+    """The travel in one step from each (state, action), and its derivatives by central differences."""
+    n, size = backend.model.n, points.shape[1]
+    nudges = 1e-5 * (1 + np.abs(points))
+    signs = np.vstack([np.zeros(size), np.eye(size), -np.eye(size)])
+    table = (points[:, None] + signs * nudges[:, None]).reshape(-1, size)
+    travel = (backend.next_states(table[:, :n], table[:, n:]) - table[:, :n]).reshape(len(points), -1, n)
+    slopes = (travel[:, 1 : 1 + size] - travel[:, 1 + size :]) / (2 * nudges[..., None])
+    return travel[:, 0], slopes.transpose(0, 2, 1)
+
+
+def _limits(model: Model, x: Tensor) -> Tensor:
+    return torch.cat([model.low(x), model.high(x), model.h0(x)])
