@@ -177,7 +177,7 @@ class SwarmProgram:
         (own, pair), agent, contact = self._backends, self._system.agent, self._contact
         follow = FollowPlan(self._backup, agent.horizon_steps, agent.horizon is not None, contact.position)
         meet = FollowEncounter(self._system.pair.structure)
-        plans = own.routine(follow, follow.size(own.model), repeats=True)
+        plans = own.routine(follow, follow.size(own.model), repeats=True, wide=True)
         encounters = pair.routine(meet, meet.size(pair.model), repeats=True)
         reals = np.array([contact.reach, *self._backup.common_variant(own.model)])
         return [*plans.handle, *encounters.handle], np.array(contact.position, int), reals

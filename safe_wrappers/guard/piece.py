@@ -53,7 +53,7 @@ def attempt(
         end = Margins.at(model, state, magnitudes)
         return Attempt(share, state, torch.zeros_like(x), ~no, (state - x)[None], start, end, no, no)
 
-    piece = flow(model, x, u, share * model.dt)
+    piece = flow(model, x, u, share * model.dt, magnitudes)
     end, travel = Margins.at(model, piece.end, magnitudes), piece.end - x
     first, last = share * model.dt * piece.start_velocity, share * model.dt * piece.end_velocity
     lowest = lowest_between(start.values, start.rates(first), end.values, end.rates(last))

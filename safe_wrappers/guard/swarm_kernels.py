@@ -16,12 +16,13 @@ from ..systems.neighbour_kernels import BALL, RADIUS, distance_squared, fit, ove
 from .kernels import CERTIFIED, FAILED, HEADER, PATH, PAUSED, RESERVE, RUNNING, VERDICT, floor_after, load, plan_size
 
 # The columns of an agent's notes, after which comes the action that leads away from margins that are close.
-SHARE, UNSAFE, CAN_RETREAT, STAGE, STALE, MOVED, CONFLICT, LENGTH, STRIDE, REACH, RESUME, NOTES = range(12)
+SHARE, UNSAFE, CAN_RETREAT, STAGE, STALE, MOVED, GROWN, CONFLICT, LENGTH, STRIDE, REACH, RESUME, NOTES = range(13)
 # Its stages: first try, backup alone to measure its room, tries with that room, and no way out.
 HOPEFUL, MEASURING, MEASURED, LOST = 0.0, 1.0, 2.0, 3.0
 DONE, LONGER_TRAILS, MORE_PAIRS = range(3)
 LEAST_SHARE = 0.25  # of the proposal in a blend with the backup's action
 RETREAT = -0.25  # in place of a share: a blend with the way out, without which agents in contact could freeze
+SPARE = 1.1
 SLACK = 1e-5  # of a coordinate, added to the reach: more than any margin's room for rounding
 
 
@@ -128,6 +129,27 @@ def _step_down(note: Vector) -> None:
 
 
 @helper
+def _enclose(swarm: Swarm, i: int) -> None:
+    """Keep an agent's ball round its trail and its reach. One that still fits stays, and so do its neighbours."""
+    note, ball = swarm.notes[i], swarm.balls[i]
+    trail = matrix(swarm.trails[i * swarm.settings.steps], 0, int(note[LENGTH]), len(swarm.trails[0]))
+    if ball[RADIUS] < 0.0:
+        size = note[LENGTH] * note[STRIDE]
+        for axis in range(3):
+            middle = (trail[0, axis] + trail[len(trail) - 1, axis]) / 2 if len(swarm.position) else 0.0
+            ball[axis] = middle if math.isfinite(middle) else 0.0
+            size += abs(ball[axis])
+        note[REACH] = swarm.tuning[0] / 2 + (SLACK * size if size < math.inf else 0.0)
+    squares = 0.0
+    for t in range(len(trail)):
+        squares = max(squares, distance_squared(ball, trail[t]))
+    radius = math.sqrt(squares) + note[STRIDE] / 2
+    radius = radius if radius < math.inf else 0.0  # a lost agent's plan may have diverged
+    if ball[RADIUS] < radius + note[REACH]:
+        ball[RADIUS], note[GROWN] = SPARE * radius + note[REACH], 1.0
+
+
+@helper
 def _conclude(swarm: Swarm, i: int, plan: Vector) -> None:
     """Keep a plan that respects the agent's own margins, or choose the next to try."""
     s, note = swarm.settings, swarm.notes[i]
@@ -148,17 +170,7 @@ def _conclude(swarm: Swarm, i: int, plan: Vector) -> None:
             _step_down(note)
     else:
         note[STALE], note[MOVED] = 0.0, 1.0
-        trail, ball = matrix(swarm.trails[i * s.steps], 0, int(note[LENGTH]), len(swarm.trails[0])), swarm.balls[i]
-        size = radius = 0.0
-        for axis in range(3):
-            middle = (trail[0, axis] + trail[len(trail) - 1, axis]) / 2 if len(swarm.position) else 0.0
-            ball[axis] = middle if math.isfinite(middle) else 0.0
-            size += abs(ball[axis])
-        for t in range(len(trail)):
-            radius = max(radius, distance_squared(ball, trail[t]))
-        radius = math.sqrt(radius) + note[STRIDE] / 2
-        note[REACH] = swarm.tuning[0] / 2 + SLACK * (size + radius)
-        ball[RADIUS] = radius + note[REACH] if radius < math.inf else swarm.tuning[0] / 2
+        _enclose(swarm, i)
 
 
 @helper
@@ -278,11 +290,16 @@ def _check(swarm: Swarm, share: float) -> int:
         note[SHARE], note[STAGE], note[STALE], note[CONFLICT] = share, HOPEFUL, 1.0, 0.0
         for j in range(swarm.settings.k):
             swarm.floors[i, j] = 1.0
-    stale = True
+        swarm.balls[i, RADIUS] = -1.0
+    stale, found = True, ZERO
     while stale:
         if not _plan(swarm):
             return LONGER_TRAILS
-        found = overlapping(swarm.balls, swarm.search, swarm.pairs)
+        grown = 0.0
+        for i in range(len(swarm.notes)):
+            grown, swarm.notes[i, GROWN] = grown + swarm.notes[i, GROWN], 0.0
+        if grown:
+            found = overlapping(swarm.balls, swarm.search, swarm.pairs)
         if not fit(found, swarm.pairs):
             return MORE_PAIRS
         _find_conflicts(swarm, found)

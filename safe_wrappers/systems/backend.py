@@ -57,9 +57,12 @@ class Backend(ABC):
             self._built[key] = build()
         return cast(T, self._built[key])
 
-    def routine(self, formula: Formula, entries: int, *, repeats: bool = False) -> Routine:
-        """With `repeats`, the formula is applied to each row again and again until its first entry is set."""
-        return self.once(formula, lambda: self._build(formula, entries, repeats))
+    def routine(self, formula: Formula, entries: int, *, repeats: bool = False, wide: bool = False) -> Routine:
+        """With `repeats`, the formula is applied to each row again and again until its first entry is set.
+
+        `wide` says that it will mostly do so for many rows at a time.
+        """
+        return self.once((formula, wide), lambda: self._build(formula, entries, repeats, wide))
 
     def next_states(self, states: Floats, actions: Floats) -> Floats:
         """Where each row of states is after one step under its action."""
@@ -68,7 +71,7 @@ class Backend(ABC):
         return self.routine(advance, table.shape[1], repeats=True)(table)[:, -self.model.n :]
 
     @abstractmethod
-    def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine: ...
+    def _build(self, formula: Formula, entries: int, repeats: bool, wide: bool) -> Routine: ...
 
     @abstractmethod
     def sample(self, formula: Formula, table: Floats) -> Floats:

@@ -45,7 +45,7 @@ class TorchBackend(Backend):
     def sample(self, formula: Formula, table: Floats) -> Floats:
         return self.map(formula, torch.from_numpy(table)).numpy()
 
-    def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine:
+    def _build(self, formula: Formula, entries: int, repeats: bool, wide: bool) -> Routine:
         return _TorchRoutine(self, formula, entries, repeats)
 
     def refresh(self) -> bool:

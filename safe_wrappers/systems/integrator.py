@@ -33,7 +33,8 @@ class Piece:
     accurate: Tensor
 
 
-def flow(model: Model, x: Tensor, u: Tensor, duration: Tensor) -> Piece:
+def flow(model: Model, x: Tensor, u: Tensor, duration: Tensor, magnitudes: Tensor | float = 0.0) -> Piece:
+    """Errors are judged beside the size of each entry plus its magnitude."""
     first = model.velocity(x, u)
     changes = [torch.zeros_like(first)]  # slopes less the first: steady entries then cost nothing and are exact
     for weights in _STAGES:
@@ -41,7 +42,7 @@ def flow(model: Model, x: Tensor, u: Tensor, duration: Tensor) -> Piece:
         last = model.velocity(end, u)
         changes.append(last - first)
     error = (duration * (torch.tensor(_ERROR) @ torch.stack(changes))).abs()
-    size = x.abs() + end.abs() + 1e-4 * (end - x).abs().max()
+    size = x.abs() + end.abs() + 1e-4 * (end - x).abs().max() + magnitudes
     return Piece(end, first, last, error, (error <= TOLERANCE * size).all())
 
 

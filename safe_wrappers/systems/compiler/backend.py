@@ -93,8 +93,8 @@ class CompiledBackend(Backend):
         values[:, used] = self._evaluate(ca.Function("sample", [self.symbols, row], [result[used, 0]]), table)
         return values
 
-    def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine:
-        return _CompiledRoutine(self, *self._trace_formula(formula, entries), repeats)
+    def _build(self, formula: Formula, entries: int, repeats: bool, wide: bool) -> Routine:
+        return _CompiledRoutine(self, *self._trace_formula(formula, entries), repeats, wide)
 
     def refresh(self) -> bool:
         return self.parameters.refresh()
@@ -109,12 +109,12 @@ class CompiledBackend(Backend):
 class _CompiledRoutine(Routine):
     backend: CompiledBackend
 
-    def __init__(self, backend: CompiledBackend, row: SX, result: SX, repeats: bool = False) -> None:
+    def __init__(self, backend: CompiledBackend, row: SX, result: SX, repeats: bool = False, wide: bool = False) -> None:
         self.backend, self.repeats, self.width = backend, repeats, result.numel()
         self._row, self._result = row, ca.cse(result)
         self._symbols = backend.parameters.symbols()
         backend.refresh()
-        self._code = MachineCode(ca.Function("routine", [self._symbols, row], [ca.densify(self._result)]), repeats)
+        self._code = MachineCode(ca.Function("routine", [self._symbols, row], [ca.densify(self._result)]), repeats, wide)
         self.handle = (self._code.address, backend.parameters.values.ctypes.data)
 
     def differentiable(self, table: Tensor) -> Tensor:
