@@ -72,15 +72,21 @@ class BuildRows:
     def _kept(self, model: Model, x: Tensor) -> Tensor:
         """Rows that settle clear of the guard's room leave a system free to slide along a boundary.
 
-        Agents brake each in their own time, so they need more than that to slide past one another.
+        Some need more than that, about what one step of full action moves: agents, which brake each in
+        their own time, and underactuated systems, which do not go straight to their stopping point.
         """
-        margins = Margins.at(model, x, magnitudes(model, self.structure, x))
-        if self.buffer is None:
-            return 2 * margins.room
-        distance, position = self.buffer
-        by_size = distance * margins.gradients[:, list(position)].norm(dim=1) if position else torch.zeros(model.k)
-        by_step = model.dt**2 / 2 * model.rates(model.drift_rate(model.h0), x)[1].abs() @ full_action(model, x, 0.0)
-        return 2 * margins.room + finite_or(torch.maximum(by_size, by_step), 0.0)
+        margins, full = Margins.at(model, x, magnitudes(model, self.structure, x)), full_action(model, x, 0.0)
+        extra = torch.zeros(model.k)
+        if self.regulator:
+            shifts = margins.gradients @ model.derivative(self.regulator.overshoot, x, model.g(x))
+            extra = 0.4 * model.dt * shifts.abs() @ full
+        if self.buffer:
+            distance, position = self.buffer
+            pushes = model.rates(model.drift_rate(model.h0), x)[1]
+            extra = torch.maximum(extra, model.dt**2 / 2 * pushes.abs() @ full)
+            if position:
+                extra = torch.maximum(extra, distance * margins.gradients[:, list(position)].norm(dim=1))
+        return 2 * margins.room + finite_or(extra, 0.0)
 
     def _looking_ahead(self, model: Model, regulator: Regulator) -> tuple[Model, tuple[int, ...]]:
         """Margins on the position of an underactuated system, taken to where it would stop.
@@ -146,4 +152,7 @@ class AgentRows:
             largest = drift.abs() + gains.abs() @ full
             radius = radius + math.comb(degree, order) * time**order * (largest @ largest).sqrt()
             rate = model.drift_rate(rate)  # type: ignore[assignment]
-        return finite_or(radius, 0.0) + (self.build.buffer[0] / 2 if self.build.buffer else 0.0)
+            if order == degree and self.build.buffer:  # at most what `BuildRows` keeps clear
+                pushes = gains.abs() @ full * model.dt**degree
+                radius = radius + self.build.buffer[0] / 2 + (pushes @ pushes).sqrt() / 2
+        return finite_or(radius, 0.0)

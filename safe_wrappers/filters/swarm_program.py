@@ -26,7 +26,7 @@ from .rows import AgentRows, BuildRows, PairRows, Rows
 
 MAX_GROUP = 64
 """Inputs in a group of conflicting rows, past which the ascent's answer stands, as `UNCONVERGED`."""
-BUFFER, UNDERACTUATED_BUFFER = 0.12, 0.3  # shares of the reach that the rows keep clear, with the guard on
+BUFFER = 0.12  # share of the reach that the rows keep clear, with the guard on
 MAX_PAIRS = 2**25
 TRAIL_MEMORY = 2**26  # numbers; a plan that outlasts its share of them, and 256 steps, is not certified
 
@@ -52,7 +52,7 @@ class SwarmProgram:
         self._model, self._block = own.model, 32 if system.compiled else 4096
         self._backup = Backup.of(own, system.structure, system.agent.equilibrium)
         regulator = self._backup.regulator if method.guard else None
-        buffer = (UNDERACTUATED_BUFFER if regulator else BUFFER) * self._contact.reach, position
+        buffer = BUFFER * self._contact.reach, position
         build = BuildRows(method.barrier, system.structure, system.agent.relative_degrees, method.guard, regulator)
         build = replace(build, buffer=buffer if method.guard else None)
         self._own = own.routine(AgentRows(build, self._backup, position, max(shared.degrees)), own.model.n)
