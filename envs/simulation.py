@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from safe_wrappers.systems import AnySystem, Model
+from safe_wrappers.systems.model import finite_or
 
 from .arena import Arena, system_of
 from .motion import ARRIVED, CONTACT, HEADER, PIECE, REWARD, Move
@@ -26,9 +27,13 @@ ACTION, STATE = slice(HEADER, HEADER + 2), slice(HEADER + 2, None)
 @dataclass(frozen=True)
 class _Report:
     arena: Arena
+    gradients: bool
 
     def __call__(self, model: Model, x: Tensor) -> Tensor:
-        return torch.cat([self.arena.observe(x), model.f(x), model.g(x).reshape(-1), model.h0(x)])
+        parts = [self.arena.observe(x), model.f(x), model.g(x).reshape(-1), model.h0(x)]
+        for function in (model.h0, model.drift_rate(model.h0)) if self.gradients else ():
+            parts.append(finite_or(model.jacobian(function, x)[:, self.arena.body], 0.0).reshape(-1))
+        return torch.cat(parts)
 
 
 class Simulation:
@@ -81,16 +86,20 @@ class Simulation:
         """The observations and the entries of `info`, a row per environment, in new arrays."""
         n, size, states = self.arena.state_dim, self.arena.observation_size, self.states.copy()
         values = self._report(states.reshape(-1, n)).reshape(*self._batch, -1)
-        model = values[..., size:]
-        return values[..., :size].astype(np.float32), {
+        model, k = values[..., size:], self.arena.num_obstacles + 4
+        info = {
             "state": states,
             "f": model[..., :n],
             "g": model[..., n : 3 * n].reshape(*self._batch, n, 2),
-            "h0": model[..., 3 * n :],
+            "h0": model[..., 3 * n : 3 * n + k],
             "goal": states[..., self.arena.goal].copy(),
             "cost": self._table[..., CONTACT].copy(),
             "is_success": self._table[..., ARRIVED] > 0,
         }
+        if len(self._batch) == 1:
+            gradients = model[:, 3 * n + k :].reshape(len(model), 2, k, -1)
+            info["grad_h0"], info["grad_Lf_h0"] = gradients[:, 0], gradients[:, 1]
+        return values[..., :size].astype(np.float32), info
 
     def view(self, window: bool) -> "Canvas":
         from .drawing import ArenaView
@@ -106,7 +115,7 @@ class Simulation:
     def _bind(self) -> None:
         system = system_of(self.arena, self.dt)
         self._move = system.backend().routine(Move(self.arena), self._table.shape[-1], repeats=True)
-        self._report = system.backend().routine(_Report(self.arena), self.arena.state_dim)
+        self._report = system.backend().routine(_Report(self.arena, len(self._batch) == 1), self.arena.state_dim)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("_move", "_report")}

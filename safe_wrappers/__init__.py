@@ -4,15 +4,18 @@ import gymnasium as _gym
 
 from . import vector
 from .filters import DYSFilter, FilterResult, SafetyFilter, ScaledFilter
+from .modelling import LearnedModel, check_system, learn_model, simulated_system
 from .solver import DYS, Projection, SparseRows, project
-from .status import SlowModelWarning, Status, UnsafeStateWarning
-from .systems import MultiAgentSystem, System
+from .status import ModelMismatchWarning, SlowModelWarning, Status, UnsafeStateWarning
+from .systems import MultiAgentSystem, System, reported_system
 from .wrappers import ObserveState, SafeAction
 
 __all__ = [
     "DYS",
     "DYSFilter",
     "FilterResult",
+    "LearnedModel",
+    "ModelMismatchWarning",
     "MultiAgentSystem",
     "ObserveState",
     "Projection",
@@ -24,7 +27,11 @@ __all__ = [
     "Status",
     "System",
     "UnsafeStateWarning",
+    "check_system",
+    "learn_model",
     "project",
+    "reported_system",
+    "simulated_system",
     "vector",
 ]
 

@@ -72,7 +72,7 @@ def _train(out: Path | None, resume: Path | bool | None, **given: Any) -> None:
         if len(folders) != 1:
             raise RunError("Name one run to go on with: --resume DIR.")
         run, results = resume_run(folders.pop(), given)
-    print(f"{as_table(results)}\nThe agent, its curves and a GIF are in {run.folder}")
+    print(f"{as_table(results)}\nThe agent and its pictures are in {run.folder}")
 
 
 def _evaluate(
@@ -86,6 +86,7 @@ def _evaluate(
 ) -> None:
     from .training.evaluation import as_table, evaluate
     from .training.run import Run
+    from .training.task import Task
 
     run = Run.open(folder)
     settings = replace(run.settings, **swarm)
@@ -96,5 +97,7 @@ def _evaluate(
     usual = (1 if render else max(2000 // settings.num_agents, 2)) if settings.is_swarm else 5 if render else 100
     episodes = usual if episodes is None else episodes
     gif = render if isinstance(render, Path) else None
-    results = evaluate(settings, run.load(), episodes, seed=seed, method=filter, gif=gif, window=render is True)
+    results = evaluate(
+        Task(settings, folder), run.load(), episodes, seed=seed, method=filter, gif=gif, window=render is True
+    )
     print(json.dumps(results) if as_json else as_table(results))

@@ -24,5 +24,9 @@ class UnsafeStateWarning(UserWarning):
     """An action is about to run without the guard's certificate."""
 
 
+class ModelMismatchWarning(UserWarning):
+    """A state has arrived further from the prediction than the model's `disturbance` allows."""
+
+
 class SlowModelWarning(UserWarning):
     """A model cannot be compiled, so it runs in torch."""

@@ -152,7 +152,11 @@ def test_rows_run_eight_at_a_time_give_numpys_answers():
     random, table = np.random.default_rng(0), np.zeros((203, 9))
     x, repeats = random.normal(size=203) * 10 ** random.uniform(-8, 6, 203), random.integers(1, 9, 203)
     table[:, 0], table[:, 1], table[:, 2] = random.random(203) < 0.2, repeats, x
-    expected = np.column_stack([x * 0 + 1, x * 0, x, np.sin(x), np.cos(x), np.tanh(x), abs(x) ** 0.5, x.clip(0), repeats])
+    expected = np.column_stack(
+        [x * 0 + 1, x * 0, x, np.sin(x), np.cos(x), np.tanh(x), abs(x) ** 0.5, x.clip(0), repeats]
+    )
     expected = np.where(table[:, :1], table, expected)
     system = sw.System(lambda x: 0 * x, lambda x: torch.ones(1, 1), lambda x: x, state_dim=1, dt=0.1)
-    np.testing.assert_allclose(system.backend().routine(count_down, 9, repeats=True, wide=True)(table), expected, 1e-15, 1e-15)
+    np.testing.assert_allclose(
+        system.backend().routine(count_down, 9, repeats=True, wide=True)(table), expected, 1e-15, 1e-15
+    )

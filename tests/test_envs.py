@@ -96,7 +96,7 @@ def test_info_holds_the_model_at_the_state(name):
     env.reset(seed=0)
     *_, before = [env.step(action)[-1] for _ in range(150)]
     after = env.step(action)[-1]
-    assert set(before) == {"state", "f", "g", "h0", "goal", "cost", "is_success"} == set(env.reset()[1])
+    assert set(before) == set(env.reset()[1]) > {"state", "f", "g", "h0", "goal", "cost", "is_success"}
     np.testing.assert_allclose((after["state"] - before["state"]) / 1e-3, before["f"] + before["g"] @ action, atol=1e-3)
     state = before["state"][None]
     assert before["h0"].min() == pytest.approx(clearance(state, state[:, :1] + 1j * state[:, 1:2])[0])

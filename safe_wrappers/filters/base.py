@@ -74,6 +74,7 @@ class SafetyFilter:
         self._one_state, self._one_action = system.state_shape, system.action_shape
         self._warned = False
         self._program = self._build()
+        self._discrete = isinstance(system, System) and system.actions is not None
         self._fused = isinstance(system, System) and solver.exact_finish
 
     def parameters(self) -> list[Tensor]:
@@ -162,6 +163,13 @@ class SafetyFilter:
         system = self._system.within(low, high)
         return self if system is self._system else type(self)(system, **self.settings())
 
+    def with_actions(self, count: int) -> Self:
+        """This filter for a `Discrete` space; see `System.with_actions`."""
+        if not isinstance(self._system, System):
+            raise TypeError("A MultiAgentSystem needs continuous actions.")
+        system = self._system.with_actions(count)
+        return self if system is self._system else type(self)(system, **self.settings())
+
     def with_agents(self, num_agents: int) -> Self:
         """This filter for another number of agents, with the same gains."""
         if isinstance(self._system, System):
@@ -238,6 +246,8 @@ class SafetyFilter:
 
     def _projection(self, state: Values, states: Floats, action: Any, batch: Shape, through_rows: bool) -> Projection:
         """On a flat batch."""
+        if self._discrete:
+            raise ValueError("A choice among discrete actions has no gradient and no iteration. Detach the inputs.")
         A, b, low, high = constraints = self._constraints(state, states, batch, through_rows)
         if not isinstance(action, Tensor):
             action = to_floats(action)

@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from .._arrays import Floats, Ints
-from .._jit import inlined, kernel
+from .._jit import helper, inlined, kernel
 from .._span_kernels import ZERO, Matrix, Vector, integers, matrix, vector
 from ..guard import kernels as guarding
-from ..solver.dense_kernels import CORRECTED, TUNING, UNCHANGED, Box, solve, workspace, workspace_size
+from ..solver.dense_kernels import CORRECTED, RELAXED, TUNING, UNCHANGED, Box, solve, workspace, workspace_size
+from ..solver.vector_kernels import dot, norm, ranked
 from ..status import Status
 from ..systems.kernels import run
 
@@ -21,8 +22,8 @@ OWN_SIDESTEP = 0.1  # share of the sidestep at walls and obstacles, where more w
 REFUSED = -1  # for values that are not finite, and for empty bounds
 
 
-def memory_size(n: int, m: int, k: int, block: int, width: int) -> int:
-    return TUNING + 1 + m + workspace_size(k, m) + block * (1 + m + width + guarding.memory_per_sample(n, m, k))
+def memory_size(m: int, k: int, block: int, width: int, plan: int) -> int:
+    return m + workspace_size(k, m) + block * (1 + m + width + guarding.memory_per_sample(m, k, plan))
 
 
 @inlined
@@ -78,19 +79,40 @@ def sidestep(
         action[j] += strength * min(max(turned * excess / squares, low[j] - high[j]), high[j] - low[j])
 
 
+@helper
+def _choose(choices: Matrix, A: Matrix, b: Vector, nominal: Vector, action: Vector) -> int:
+    """In place of the QP: the nearest allowed action with the least worst violation."""
+    least = math.inf
+    for rank in range(len(choices)):
+        choice, worst = choices[ranked(choices, nominal, rank)], 0.0
+        for r in range(len(A)):
+            worst = max(worst, (dot(A[r], choice) - b[r]) / max(norm(A[r]), 1e-100))
+        if worst < least:
+            least = worst
+            for j in range(len(choice)):
+                action[j] = choice[j]
+        if least == 0.0:
+            break
+    return RELAXED if least > 0.0 else UNCHANGED
+
+
 @kernel
 def filter_step(
-    settings: Ints, variants: Floats, memory: Floats, states: Floats, actions: Floats, rounds: bool, report: Floats
+    settings: Ints, reals: Floats, memory: Floats, states: Floats, actions: Floats, rounds: bool, report: Floats
 ) -> int:
     """Filter flat arrays of states and actions, the actions in place. Returns the last code, or an error.
 
-    `memory` starts with the solver's settings and the sidestep. If there are twice as many actions as states,
+    `reals` holds the solver's settings, the sidestep, the backup's variants and the allowed actions.
+    If there are twice as many actions as states,
     the second half holds their projections, made elsewhere.
     `report`, unless empty, gets each sample's code and the projection's share of its action.
     """
     mode, block, n, m, k, width = settings[0], settings[1], settings[2], settings[3], settings[4], settings[5]
     build_rows, follow_plans, parameters, horizon = settings[6], settings[7], settings[8], settings[9]
-    backups = matrix(variants, 0, len(variants), 2)
+    plan, disturbed, retreats = settings[11], settings[12] > 0, settings[13] > 0
+    tuning, strength = vector(reals, 0, TUNING), reals[TUNING]
+    variants = matrix(reals, TUNING + 1, settings[14], 2)
+    choices = matrix(variants, 2 * len(variants), settings[15], m)
     finite = True
     for i in range(len(states)):
         finite &= math.isfinite(states[i])
@@ -100,9 +122,8 @@ def filter_step(
         return REFUSED
 
     batch, code = len(states) // n, 0
-    tuning, strength = vector(memory, 0, TUNING), memory[TUNING]
-    turned, codes = vector(memory, TUNING + 1, m), vector(memory, TUNING + 1 + m, block)
-    nominal, guard_at = matrix(codes, block, block, m), TUNING + 1 + m + block * (1 + m + width)
+    turned, codes = vector(memory, 0, m), vector(memory, m, block)
+    nominal, guard_at = matrix(codes, block, block, m), m + block * (1 + m + width)
     w = workspace(vector(memory, len(memory) - settings[10], settings[10]), k, m)
     for first in range(0, batch, block):
         count = min(block, batch - first)
@@ -119,6 +140,8 @@ def filter_step(
             if len(actions) > batch * m:
                 for j in range(m):
                     u[s, j] = actions[(batch + first + s) * m + j]
+            elif len(choices):
+                codes[s] = _choose(choices, matrix(A, 0, k if mode == PROJECT else 0, m), b, nominal[s], u[s])
             elif mode != CERTIFY:
                 for r in range(k if strength else 0):
                     sidestep(
@@ -128,20 +151,37 @@ def filter_step(
             for j in range(m):
                 codes[s] = max(codes[s], CORRECTED * (u[s, j] != nominal[s, j]))
 
-        plans, notes, candidates, fallbacks, floors = guarding.tables(vector(memory, guard_at, 0), count, n, m, k)
+        plans, notes, candidates, fallbacks, floors = guarding.tables(vector(memory, guard_at, 0), count, m, k, plan)
         guard = guarding.Guard(
-            follow_plans, parameters, horizon, backups, x, u, rows, plans, notes, candidates, fallbacks, floors
+            follow_plans,
+            parameters,
+            horizon,
+            disturbed,
+            retreats,
+            choices,
+            variants,
+            x,
+            u,
+            rows,
+            plans,
+            notes,
+            candidates,
+            fallbacks,
+            floors,
         )
         if mode == GUARD:
             guarding.check(guard)
         elif mode == CERTIFY:
-            guarding.recover(guard)
+            guarding.recover(guard, 0.0)
 
         for s in range(count):
             code, share, outcome = int(codes[s]), 1.0, notes[s, guarding.OUTCOME]
             feasible = FEASIBLE if code <= CORRECTED else 0
             if mode != PROJECT and outcome != guarding.ACCEPTED:
-                code, share = BACKUP if outcome == guarding.RECOVERABLE else UNSAFE, notes[s, guarding.SHARE]
+                code, share = (
+                    BACKUP if outcome in (guarding.RECOVERABLE, guarding.REPLACED) else UNSAFE,
+                    notes[s, guarding.SHARE],
+                )
             code = feasible + conclude(code, rows[s], k, nominal[s], u[s], rounds)
             if len(report):
                 report[first + s, 0], report[first + s, 1] = code, share

@@ -12,6 +12,7 @@ from .._arrays import Floats, to_floats
 from ..barriers import ChainedBarrier, ScaledBarrier, default_rate
 from ..solver import DYS
 from ..systems import AnySystem, System
+from ..systems.reports import REPORTS_NEED_NO_GUARD
 from .base import SafetyFilter
 from .gains import as_gain
 
@@ -45,7 +46,7 @@ class DYSFilter(SafetyFilter):
         solver: DYS = _DEFAULT_SOLVER,
         sidestep: float | None = None,
     ) -> None:
-        links, dt = max(_checked(system).relative_degrees), system.dt
+        links, dt = max(_checked(system, guard).relative_degrees), system.dt
         rates = _rates("alpha", _default_rate(system) if alpha is None else alpha, dt)
         if rates.shape not in ((), (1,), (links,)):
             raise ValueError(f"The longest chain has {links} link(s), so alpha takes one gain or {links}, not {alpha}.")
@@ -85,7 +86,7 @@ class ScaledFilter(SafetyFilter):
         solver: DYS = _DEFAULT_SOLVER,
         sidestep: float | None = None,
     ) -> None:
-        dt = _checked(system).dt
+        dt = _checked(system, guard).dt
         gamma = _default_rate(system) / 2 if gamma is None else gamma
         if any(to_floats(gain).size != 1 for gain in (gamma, delta, kappa) if gain is not None):
             raise ValueError("gamma, delta and kappa are one number each.")
@@ -116,9 +117,11 @@ def make_filter(method: str, system: AnySystem, *, guard: bool = True) -> Safety
     return METHODS[method](system, guard=guard)
 
 
-def _checked(system: AnySystem) -> AnySystem:
+def _checked(system: AnySystem, guard: bool) -> AnySystem:
     if not isinstance(system, AnySystem):
         raise TypeError(f"A filter needs a safe_wrappers.System, not a {type(system).__name__}.")
+    if guard and isinstance(system, System) and system.reports:
+        raise ValueError(REPORTS_NEED_NO_GUARD)
     if system.h0 is None:
         raise ValueError("This System has no margin to protect. Give it an h0, or put it in a MultiAgentSystem.")
     return system

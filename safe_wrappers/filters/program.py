@@ -1,5 +1,6 @@
 """The routines behind one filter, built for one version of its system."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -11,13 +12,16 @@ from .._arrays import Floats, Ints, reject
 from .._jit import announce_unless_cached
 from ..barriers import Barrier
 from ..guard.backup import Backup
-from ..guard.plan import FollowPlan
-from ..solver.dense_kernels import TUNING, workspace_size
+from ..guard.plan import FollowPlan, Plan
+from ..solver.dense_kernels import workspace_size
 from ..solver.options import DYS, tuning
 from ..systems import System
 from ..systems.kernels import RoutineFailed
 from .kernels import CERTIFY, FEASIBLE, GUARD, PROJECT, UNSAFE, filter_step, memory_size
 from .rows import BuildRows, Rows
+
+Settings = tuple[Ints, Floats]
+"""The first two arguments of `kernels.filter_step`."""
 
 
 @dataclass(frozen=True)
@@ -64,14 +68,14 @@ class SingleProgram:
         announce_unless_cached(filter_step)
         self._system, self._backend = system, system.backend()
         model, structure = self._backend.model, system.structure
-        regulator = self._backup.regulator if method.guard else None
+        regulator = self._backup.regulator if method.guard and not model.choices else None
         build = BuildRows(method.barrier, structure, structure.degrees, method.guard, regulator)
         self._rows = self._backend.routine(build, model.n)
         # Blocks bound the memory. Compiled code wants them to fit the cache, and torch wants them large.
-        self._block = 16 if system.compiled else 1024
-        self._memory = np.zeros(memory_size(model.n, model.m, model.k, self._block, self._rows.width))
-        self._memory[: TUNING + 1] = *tuning(method.solver), method.sidestep
-        self._variants, self._atomic, self._columns = np.zeros((0, 2)), system.compiled, Rows.columns(model)
+        self._block, self._method = 16 if system.compiled else 1024, method
+        self._plan_size = sum(map(math.prod, Plan.shapes(model, structure)))
+        self._memory = np.zeros(memory_size(model.m, model.k, self._block, self._rows.width, self._plan_size))
+        self._atomic, self._columns = system.compiled and not system.simulated, Rows.columns(model)
         self.filtering = self._settings(GUARD if method.guard else PROJECT)
 
     def is_current(self) -> bool:
@@ -102,44 +106,46 @@ class SingleProgram:
         A, b, low, high = (table[:, columns] for columns in self._columns)
         return Constraints(A.reshape(*b.shape, self._backend.model.m), b, low, high)
 
-    def run(self, settings: Ints, states: Floats, actions: Floats, rounds: bool, report: Floats) -> int:
+    def run(self, settings: Settings, states: Floats, actions: Floats, rounds: bool, report: Floats) -> int:
         """See `kernels.filter_step`."""
         # Compiled code holds the interpreter lock throughout; torch lets other threads in.
         memory = self._memory if self._atomic else self._memory.copy()
         try:
-            return filter_step(settings, self._variants, memory, states, actions, rounds, report)
+            return filter_step(settings[0], settings[1], memory, states, actions, rounds, report)
         except RoutineFailed:
             raise self._backend.failure from None
 
     @property
     def _backup(self) -> Backup:
-        return Backup.of(self._backend, self._system.structure, self._system.equilibrium)
+        return Backup.of(self._system, self._system.structure)
 
     @cached_property
-    def _projecting(self) -> Ints:
+    def _projecting(self) -> Settings:
         return self._settings(PROJECT)
 
     @cached_property
-    def _certifying(self) -> Ints:
+    def _certifying(self) -> Settings:
         return self._settings(CERTIFY)
 
-    def _run_batch(self, settings: Ints, states: Floats, actions: Floats, rounds: bool) -> Floats:
+    def _run_batch(self, settings: Settings, states: Floats, actions: Floats, rounds: bool) -> Floats:
         report = np.empty((len(states), 2))
         if self.run(settings, states.ravel(), actions.ravel(), rounds, report) < 0:
             explain(states, actions)
         return report
 
-    def _settings(self, mode: int) -> Ints:
-        """The first argument of `kernels.filter_step`."""
-        system, model = self._system, self._backend.model
-        (rows, parameters), plans = self._rows.handle, 0
+    def _settings(self, mode: int) -> Settings:
+        system, model, method = self._system, self._backend.model, self._method
+        (rows, parameters), plans, variants, retreats = self._rows.handle, 0, np.zeros((0, 2)), False
         if mode != PROJECT:
             follow = FollowPlan(self._backup, system.horizon_steps, accepts_drift=system.horizon is not None)
-            plans, _ = self._backend.routine(follow, follow.size(model), repeats=True).handle
-            self._variants = self._backup.variants(model)
-        sizes = (self._block, model.n, model.m, model.k, self._rows.width)
-        guarding = (system.horizon_steps, workspace_size(model.k, model.m))
-        return np.array([mode, *sizes, rows, plans, parameters, *guarding])
+            plans, _ = self._backend.routine(follow, self._plan_size, repeats=True).handle
+            variants = self._backup.variants(model)
+            retreats = bool(self._backup.regulator or model.disturbance) and not model.choices
+        sizes = self._block, model.n, model.m, model.k, self._rows.width
+        guarding = system.horizon_steps, workspace_size(model.k, model.m), self._plan_size
+        options = bool(model.disturbance), retreats, len(variants), len(model.choices)
+        reals = np.r_[tuning(method.solver), method.sidestep, variants.ravel(), np.ravel(model.choices)]
+        return np.array([mode, *sizes, rows, plans, parameters, *guarding, *options]), reals
 
 
 def check_finite(states: Floats) -> None:

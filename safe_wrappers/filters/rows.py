@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ..barriers import Barrier
 from ..guard.backup import Backup
-from ..guard.kernels import RESERVE
 from ..guard.margins import Margins, magnitudes
 from ..guard.regulator import Regulator
 from ..systems import Model
 from ..systems.model import Record, finite_or, full_action
 from ..systems.structure import Structure
 
+DISTURBED_STEPS = 15  # of a steady push, kept clear so that the guard seldom has to win ground back
 UNBOUNDED_ACTION = 10.0  # stands in for a missing bound where only a scale is needed
 
 
@@ -86,6 +86,10 @@ class BuildRows:
             extra = torch.maximum(extra, model.dt**2 / 2 * pushes.abs() @ full)
             if position:
                 extra = torch.maximum(extra, distance * margins.gradients[:, list(position)].norm(dim=1))
+        if model.disturbance:
+            rates = model.jacobian(model.drift_rate(model.h0), x)
+            pushed = (margins.gradients.abs() + model.dt * rates.abs()) @ torch.tensor(model.disturbance)
+            extra = extra + DISTURBED_STEPS * pushed
         return 2 * margins.room + finite_or(extra, 0.0)
 
     def _looking_ahead(self, model: Model, regulator: Regulator) -> tuple[Model, tuple[int, ...]]:
@@ -130,9 +134,7 @@ class AgentRows:
     degree: int
 
     def __call__(self, model: Model, x: Tensor) -> Tensor:
-        lookahead, straight = self.backup.common_variant(model).tolist()
-        brake = self.backup(model, x, torch.tensor(RESERVE), torch.tensor(lookahead), torch.tensor(straight > 0))
-        brake = finite_or(brake, 0.0).clamp(model.low(x), model.high(x))
+        brake = finite_or(self.backup.usual(model, x), 0.0).clamp(model.low(x), model.high(x))
         place = torch.cat([x[list(self.position)], torch.zeros(3 - len(self.position))])
         radius = self._range(model, x) if self.position else torch.tensor(0.0)
         return torch.cat([self.build(model, x), self.build.leeway(model, x), brake, place, radius[None]])

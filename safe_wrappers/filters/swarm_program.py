@@ -50,7 +50,7 @@ class SwarmProgram:
         self._backends, self._contact = system.backends(), system.contact()
         (own, pair), shared, position = self._backends, system.pair.structure, self._contact.position
         self._model, self._block = own.model, 32 if system.compiled else 4096
-        self._backup = Backup.of(own, system.structure, system.agent.equilibrium)
+        self._backup = Backup.of(system.agent, system.structure)
         regulator = self._backup.regulator if method.guard else None
         buffer = BUFFER * self._contact.reach, position
         build = BuildRows(method.barrier, system.structure, system.agent.relative_degrees, method.guard, regulator)

@@ -1,30 +1,98 @@
 """The backup controller: the user's, an LQR, or one derived from the model that stops whatever can reach a margin."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays import Floats
-from ..systems import Backend, Model
-from ..systems.model import finite_or
-from ..systems.structure import Structure
+from ..systems import Backend, Model, System
+from ..systems.model import finite_or, full_action
+from ..systems.structure import Structure, probe_states
+from .haven import find_haven
+from .kernels import RESERVE
 from .regulator import Regulator, design_regulator
+from .tube import COMFORT, Tube
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Backup:
+    """Attributes:
+    haven: The shape of a level set about the regulator's equilibrium, in which plans may end.
+    effort: The share of full action that it takes to cancel a disturbance of the entries that inputs push.
+    """
+
     structure: Structure
     regulator: Regulator | None
+    effort: float
+    haven: Floats | None = None
 
     @staticmethod
-    def of(backend: Backend, structure: Structure, equilibrium: Floats | None) -> "Backup":
-        return backend.once(structure, lambda: Backup(structure, design_regulator(backend, structure, equilibrium)))
+    def of(system: System, structure: Structure) -> "Backup":
+        backend = system.backend()
+
+        def design() -> Backup:
+            regulator = design_regulator(backend, structure, system.equilibrium)
+            backup = Backup(structure, regulator, _effort(backend, structure))
+            if regulator and backend.model.choices and not backend.model.disturbance:
+                return replace(
+                    backup, haven=find_haven(backend, structure, regulator, backup.usual, system.horizon_steps)
+                )
+            return backup
+
+        return backend.once(structure, design)
 
     def __call__(self, model: Model, x: Tensor, authority: Tensor, lookahead: Tensor, straight: Tensor) -> Tensor:
-        given = model.backup or self.regulator
-        return given(x) if given else stopping_action(model, self.structure, x, authority, lookahead, straight)
+        action = self.smooth(model, x, authority, lookahead, straight)
+        if not model.choices:
+            return action
+        if not model.backup and not self.regulator:
+            action = action + _lean(model, x)
+        choices = torch.tensor(model.choices)
+        distances, nearest = ((choices - action) ** 2).sum(dim=1), choices[0]
+        for choice, is_nearest in zip(choices[1:], distances[1:] == distances.min(), strict=True):
+            nearest = torch.where(is_nearest, choice, nearest)
+        return nearest
+
+    def smooth(self, model: Model, x: Tensor, authority: Tensor, lookahead: Tensor, straight: Tensor) -> Tensor:
+        """The action before it is rounded to one of the allowed ones."""
+        if model.backup:
+            return model.backup(x)
+        if self.regulator:
+            return self.regulator(model, x, authority)
+        return stopping_action(model, self.structure, x, authority, lookahead, straight)
+
+    def usual(self, model: Model, x: Tensor) -> Tensor:
+        """The action of the common variant, within the reserve."""
+        lookahead, straight = self.common_variant(model).tolist()
+        return self(model, x, torch.tensor(RESERVE), torch.tensor(lookahead), torch.tensor(straight > 0))
+
+    def can_resist(self, model: Model, x: Tensor, tube: Tube, authority: Tensor) -> Tensor:
+        """Whether holding the system still anywhere in the tube leaves enough action to resist a steady push.
+
+        Plans that keep the reserve must leave more, so that ground can be won back as well.
+        """
+        low, high, idle = _bounds(model, x, torch.tensor(1.0))
+
+        def hold(state: Tensor) -> Tensor:
+            if self.regulator:
+                return torch.tensor(self.regulator.action.tolist())
+            motion = _motion(model, self.structure, state)
+            return _bounded_least_squares(motion, motion, idle, low, high, 1e-12, torch.tensor(False))
+
+        reserved = authority < 1
+        width = (1 + COMFORT * reserved) * tube.width(model, self.structure, model.jacobian(hold, x), torch.tensor(1.0))
+        usable = (1 - (1 + reserved) * (0.02 + 1.2 * self.effort)).clamp(min=0.05)
+        too_high = (hold(x) + width > idle + usable * (high - idle)) & (high > idle)
+        too_low = (hold(x) - width < idle + usable * (low - idle)) & (low < idle)
+        return ~(too_high | too_low).any() & (self.effort < 1)
+
+    def is_in_haven(self, x: Tensor) -> Tensor:
+        if self.haven is None or self.regulator is None:
+            return torch.tensor(False)
+        error = self.regulator.error(x)
+        return error @ torch.tensor(self.haven.tolist()) @ error <= 1
 
     def variants(self, model: Model) -> Floats:
         """The (lookahead, straight) settings that the guard may choose from, in the order that it tries them."""
@@ -42,6 +110,30 @@ class Backup:
         return straightest[len(straightest) // 2 :][0]  # type: ignore[no-any-return]
 
 
+def _effort(backend: Backend, structure: Structure) -> float:
+    model = backend.model
+    if not model.disturbance:
+        return 0.0
+    pushes = np.median(np.nan_to_num(backend.sample(_full_push, probe_states(model.n, 6))), axis=0)
+    pushed = structure.relevant & (pushes > 0)
+    return float(np.max(np.array(model.disturbance)[pushed] / pushes[pushed], initial=0.0))
+
+
+def _full_push(model: Model, x: Tensor) -> Tensor:
+    return model.dt * model.g(x).abs() @ full_action(model, x, 1e9)
+
+
+def _lean(model: Model, x: Tensor) -> Tensor:
+    """Just under half the gap between allowed actions, away from the nearest margin.
+
+    Rounding the brake leaves a speed that is too small to cancel. With this, that drift is never towards it.
+    """
+    choices, margins = np.array(model.choices), model.h0(x)
+    gaps = [np.diff(np.unique(column), append=np.inf).min() for column in choices.T]
+    away = (margins == margins.min()).double() @ finite_or(model.rates(model.drift_rate(model.h0), x)[1], 0.0)
+    return 0.4999 * torch.tensor(np.nan_to_num(gaps, posinf=0).tolist()) * away.sign()
+
+
 def stopping_action(
     model: Model, structure: Structure, x: Tensor, authority: Tensor, lookahead: Tensor, straight: Tensor
 ) -> Tensor:
@@ -55,19 +147,14 @@ def stopping_action(
         authority: The share of the action bounds that it may use.
         straight: Whether a change that exceeds the bounds is scaled down as a whole, rather than clipped.
     """
-    low, high = model.low(x), model.high(x)
-    idle = torch.zeros(model.m).clamp(low, high)
-    low, high = idle + authority * (low - idle), idle + authority * (high - idle)
-
-    relevant = torch.tensor(structure.relevant.tolist())[:, None]
-    motion = torch.where(relevant, torch.cat([model.f(x)[:, None], model.g(x)], dim=1), 0.0)
+    (low, high, idle), motion = _bounds(model, x, authority), _motion(model, structure, x)
     hold = action = _bounded_least_squares(motion, motion, idle, low, high, 1e-12, torch.tensor(False))
 
     jacobian = finite_or(model.jacobian(lambda state: model.velocity(state, hold), x), 0.0)
     # An entry that decays quickly moves less far than its rate suggests: by (1 − e⁻ᶻ)/z.
     decay = -lookahead * jacobian.diagonal()
     duration = lookahead * torch.where(decay > 1e-6, (1 - torch.exp(-decay)) / decay, 1.0)
-    spread = torch.where(relevant, jacobian * duration, 0.0)
+    spread = torch.where(torch.tensor(structure.relevant.tolist())[:, None], jacobian * duration, 0.0)
 
     touched: list[Tensor] = []
     for _ in range(max(2, *structure.degrees) - 1):
@@ -76,6 +163,19 @@ def stopping_action(
         motion = motion + spread @ motion
         action = _bounded_least_squares(_without(touched, motion), motion, action, low, high, 1e-6, straight)
     return torch.where(action.abs() < 1e-20, 0.0, action)  # smaller actions lose their precision in float32
+
+
+def _bounds(model: Model, x: Tensor, authority: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Low and high, drawn in towards the idle action, and that action."""
+    low, high = model.low(x), model.high(x)
+    idle = torch.zeros(model.m).clamp(low, high)
+    return idle + authority * (low - idle), idle + authority * (high - idle), idle
+
+
+def _motion(model: Model, structure: Structure, x: Tensor) -> Tensor:
+    """[f g], for the entries that can reach a margin."""
+    relevant = torch.tensor(structure.relevant.tolist())[:, None]
+    return torch.where(relevant, torch.cat([model.f(x)[:, None], model.g(x)], dim=1), 0.0)
 
 
 def _without(basis: list[Tensor], columns: Tensor) -> Tensor:

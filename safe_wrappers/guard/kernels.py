@@ -9,28 +9,36 @@ from typing import NamedTuple
 
 from .._jit import helper, inlined
 from .._span_kernels import ZERO, Matrix, Vector, matrix, vector
+from ..solver.vector_kernels import add, dot, ranked
 from ..systems.kernels import run
 
 # The scalar fields of `Plan`, in order, and the values of its verdict.
 VERDICT, HOLD, CUSHION, AUTHORITY, LOOKAHEAD, STRAIGHT, STEPS, ELAPSED, PIECE, SLOWEST, WATCHED, PATH = range(12)
 HEADER = PATH + 1
 RUNNING, CERTIFIED, FAILED, PAUSED = 0.0, 1.0, -1.0, 2.0
+EXPOSED = -2.0  # it stops safely, but where a disturbance could overpower it
 
 # The columns of a sample's notes, and the values of its outcome.
 OUTCOME, SHARE, PASSED, VARIANT, SURVIVAL, MARGIN, NOTES = range(7)
-PENDING, ACCEPTED, RECOVERABLE, LOST = 0.0, 1.0, 2.0, 3.0
+PENDING, ACCEPTED, RECOVERABLE, REPLACED, LOST = 0.0, 1.0, 2.0, 3.0, 4.0
+
+SKIPPED = -1.0  # in place of having passed
 
 RESERVE = 0.99
 """A proposal must leave the backup a little authority unused, to win back what rounding takes."""
 BISECTIONS = 7
+LONGEST_RETREAT = 32  # steps
 
 
 class Guard(NamedTuple):
-    """The tables from `states` on have a row per sample. A row of `limits` ends with low, high and the magnitudes."""
+    """The tables from `states` on have a row per sample. A row of `limits` ends as `filters.Rows` does."""
 
     routine: int
     parameters: int
     horizon: int
+    disturbed: bool
+    retreats: bool  # whether a system that is held still should try what its rows ask of the backup's action
+    choices: Matrix  # the allowed actions, if they are discrete
     variants: Matrix  # of the backup; a state is recoverable if any of them is certified
     states: Matrix
     proposals: Matrix
@@ -42,8 +50,8 @@ class Guard(NamedTuple):
     floors: Matrix
 
 
-def memory_per_sample(n: int, m: int, k: int) -> int:
-    return HEADER + NOTES + 2 * n + 4 * m + 5 * k
+def memory_per_sample(m: int, k: int, plan: int) -> int:
+    return NOTES + 2 * m + k + plan
 
 
 @inlined
@@ -73,8 +81,10 @@ def load(
         plan[HEADER + j] = action[j]
     for i in range(n):
         plan[HEADER + 2 * m + i], plan[HEADER + 2 * m + n + i] = state[i], magnitudes[i]
+    for e in range(HEADER + 2 * m + 2 * n, len(plan) - 4 * k):
+        plan[e] = 0.0
     for j in range(k):
-        plan[HEADER + 2 * m + 2 * n + j], plan[HEADER + 2 * m + 2 * n + k + j] = floors[j], math.inf
+        plan[len(plan) - 4 * k + j], plan[len(plan) - 3 * k + j] = floors[j], math.inf
 
 
 @inlined
@@ -84,13 +94,13 @@ def floor_after(lowest: float) -> float:
 
 
 @helper
-def tables(memory: Vector, count: int, n: int, m: int, k: int) -> tuple[Matrix, Matrix, Matrix, Matrix, Matrix]:
+def tables(memory: Vector, count: int, m: int, k: int, plan: int) -> tuple[Matrix, Matrix, Matrix, Matrix, Matrix]:
     """The last five fields of a `Guard`, with every sample pending."""
     notes = matrix(memory, 0, count, NOTES)
     for s in range(count):
         notes[s, OUTCOME], notes[s, SHARE] = PENDING, 0.0
     return (
-        matrix(memory, count * (NOTES + 2 * m + k), count, plan_size(n, m, k)),
+        matrix(memory, count * (NOTES + 2 * m + k), count, plan),
         notes,
         matrix(memory, count * NOTES, count, m),
         matrix(memory, count * (NOTES + m), count, m),
@@ -128,10 +138,11 @@ def _new_round(notes: Matrix, outcome: float) -> bool:
 
 
 @helper
-def _fill(table: Matrix, value: float) -> None:
-    for s in range(len(table)):
-        for j in range(len(table[s])):
-            table[s, j] = value
+def _set_floors(guard: Guard, value: float) -> None:
+    """Of the pending samples."""
+    for s in range(len(guard.floors)):
+        for j in range(len(guard.floors[s]) if guard.notes[s, OUTCOME] == PENDING else 0):
+            guard.floors[s, j] = value
 
 
 @helper
@@ -158,22 +169,22 @@ def _try_more(guard: Guard, outcome: float, extra: float) -> None:
 
 
 @helper
-def recover(guard: Guard) -> bool:
+def recover(guard: Guard, floor: float) -> bool:
     """Run the backup from each pending state. Returns whether any has less than its full room left.
 
     Where it is certified, its first action becomes the fallback, and proposals need do no better than it
     does: a state that rounding has pushed into its room is neither flagged nor frozen.
     """
     m, k = len(guard.proposals[0]), len(guard.floors[0])
-    _fill(guard.floors, 0.0)
+    _set_floors(guard, floor)
     cramped = False
-    for attempt in range(2 * len(guard.variants)):
+    for attempt in range(int(floor), 2 * len(guard.variants), 1 + int(floor)):  # a floor of 1 keeps the reserve too
         if not _new_round(guard.notes, PENDING):
             break
         _follow(guard, PENDING, 0.0, 1.0, RESERVE if attempt % 2 else 1.0, attempt // 2)
         for s in range(len(guard.notes)):
             plan, note = guard.plans[s], guard.notes[s]
-            if note[PASSED] or (note[OUTCOME] == PENDING and attempt == 0):
+            if note[PASSED] or (note[OUTCOME] == PENDING and attempt <= floor):
                 for j in range(m):
                     guard.fallbacks[s, j] = plan[HEADER + m + j]
             if note[PASSED]:
@@ -195,6 +206,8 @@ def _keep_if_better(guard: Guard, s: int) -> None:
         if late < 0.0 <= early:
             crossing = min(crossing, early / (early - late))
     survival = math.inf if note[PASSED] else plan[STEPS] + plan[ELAPSED] + crossing * plan[PIECE]
+    if plan[VERDICT] == EXPOSED:
+        survival = 1e300
     if survival > note[SURVIVAL] or (survival == note[SURVIVAL] and least > note[MARGIN]):
         note[SURVIVAL], note[MARGIN] = survival, least
         for j in range(len(guard.fallbacks[s])):
@@ -203,17 +216,47 @@ def _keep_if_better(guard: Guard, s: int) -> None:
 
 @helper
 def _vary(guard: Guard, s: int, move: int) -> None:
-    """Set a candidate: the best so far (−2), the proposal (−1), or the best with one input at a bound."""
-    limits, m = guard.limits[s], len(guard.proposals[s])
-    low_at = len(limits) - len(guard.states[s]) - 2 * m
+    """Set a candidate: the best so far (−2), the proposal (−1), or else an allowed action if they are discrete.
+
+    Otherwise it is the best with one input at a bound, and then each corner of the bounds.
+    """
+    m = len(guard.proposals[s])
+    bounds = vector(guard.limits[s], len(guard.limits[s]) - len(guard.states[s]) - 2 * m, 2 * m)
     for j in range(m):
         value = guard.fallbacks[s, j]
         if move == -1 or not math.isfinite(value):
             value = guard.proposals[s, j]
-        if move // 2 == j:
-            bound = limits[low_at + move % 2 * m + j]
+        if len(guard.choices):
+            value = guard.choices[move, j] if move >= 0 else value
+        elif move // 2 == j or move >= 2 * m:
+            bound = bounds[(move if move < 2 * m else (move - 2 * m) >> j) % 2 * m + j]
             value = bound if math.isfinite(bound) else value + math.copysign(1.0 + abs(value), bound)
         guard.candidates[s, j] = value
+
+
+@helper
+def _search(guard: Guard, longest: int, authority: float, found: float) -> None:
+    """Hold various actions for 1, 2, 4, … steps before the backup. The best becomes the fallback.
+
+    A sample whose best plan keeps to its floors gets the outcome `found`.
+    """
+    m, hold = len(guard.proposals[0]), 1.0
+    moves = len(guard.choices) or 2 * m + (2**m if 2 <= m <= 3 else 0)
+    for s in range(len(guard.notes)):
+        guard.notes[s, SURVIVAL] = guard.notes[s, MARGIN] = -math.inf
+    while hold <= longest and _new_round(guard.notes, PENDING):
+        for move in range(-2, moves):
+            for s in range(len(guard.notes)):
+                guard.notes[s, PASSED] = 0.0
+                _vary(guard, s, move)
+            _follow(guard, PENDING, hold, -math.inf, authority, len(guard.variants) // 2)
+            for s in range(len(guard.notes)):
+                if guard.notes[s, OUTCOME] == PENDING:
+                    _keep_if_better(guard, s)
+        for s in range(len(guard.notes)):
+            if guard.notes[s, OUTCOME] == PENDING and guard.notes[s, SURVIVAL] == math.inf:
+                guard.notes[s, OUTCOME] = found
+        hold *= 2.0
 
 
 @helper
@@ -222,41 +265,79 @@ def _limit_harm(guard: Guard) -> None:
 
     Margins that are crossed already count only through where the plan ends.
     """
-    m, k = len(guard.proposals[0]), len(guard.floors[0])
-    _fill(guard.floors, math.inf)  # stops each plan at its first piece, which shows the present margins
+    k = len(guard.floors[0])
+    _set_floors(guard, math.inf)  # stops each plan at its first piece, which shows the present margins
     _follow(guard, PENDING, 0.0, 1.0, 1.0, ZERO)
     for s in range(len(guard.notes)):
         plan = guard.plans[s]
-        guard.notes[s, SURVIVAL] = guard.notes[s, MARGIN] = -math.inf
         for j in range(k):
             guard.floors[s, j] = 0.0 if plan[len(plan) - 2 * k + j] >= 0.0 else -math.inf
+    _search(guard, guard.horizon, RESERVE, LOST)
 
-    hold = 1.0
-    while hold <= guard.horizon and _new_round(guard.notes, PENDING):
-        for move in range(-2, 2 * m):
+
+@helper
+def _replace_if_certified(guard: Guard, outcome: float) -> None:
+    """Follow the candidates of the samples with this outcome that have not passed, and take those that do."""
+    for choice in range(1 if outcome == RECOVERABLE else len(guard.variants)):
+        _follow(guard, outcome, 1.0, 1.0, RESERVE, choice)
+    for s in range(len(guard.notes)):
+        if guard.notes[s, PASSED] == 1.0:
+            guard.notes[s, OUTCOME] = REPLACED
+            for j in range(len(guard.fallbacks[s])):
+                guard.fallbacks[s, j] = guard.candidates[s, j]
+
+
+@helper
+def _try_choices(guard: Guard) -> None:
+    """Try the other allowed actions, nearest to the proposal first."""
+    for rank in range(1, len(guard.choices)):
+        if _new_round(guard.notes, PENDING):
             for s in range(len(guard.notes)):
+                choice = guard.choices[ranked(guard.choices, guard.proposals[s], rank)]
+                for j in range(len(choice)):
+                    guard.candidates[s, j] = choice[j]
+            _replace_if_certified(guard, PENDING)
+
+
+@helper
+def _retreat(guard: Guard) -> None:
+    """Where no blend was certified, move the backup's action onto the rows that it violates, and try that."""
+    n, m, k = len(guard.states[0]), len(guard.proposals[0]), len(guard.floors[0])
+    for s in range(len(guard.notes)):
+        A, u = matrix(guard.limits[s], len(guard.limits[s]) - n - 2 * m - k - k * m, k, m), guard.candidates[s]
+        guard.notes[s, PASSED] = SKIPPED
+        for j in range(m):
+            u[j] = guard.fallbacks[s, j]
+        for r in range(k if guard.notes[s, OUTCOME] == RECOVERABLE and guard.notes[s, SHARE] < 0.05 else 0):
+            excess, squares = dot(A[r], u) - vector(A, k * m, k)[r], dot(A[r], A[r])
+            if excess > 0.0 and squares > 0.0:
+                add(u, -excess / squares, A[r])
                 guard.notes[s, PASSED] = 0.0
-                _vary(guard, s, move)
-            _follow(guard, PENDING, hold, -math.inf, RESERVE, len(guard.variants) // 2)
-            for s in range(len(guard.notes)):
-                if guard.notes[s, OUTCOME] == PENDING:
-                    _keep_if_better(guard, s)
-        for s in range(len(guard.notes)):
-            if guard.notes[s, OUTCOME] == PENDING and guard.notes[s, SURVIVAL] == math.inf:
-                guard.notes[s, OUTCOME] = LOST
-        hold *= 2.0
+        for j in range(m):
+            u[j] = min(max(u[j], vector(A, k * m + k, m)[j]), vector(A, k * m + k + m, m)[j])
+    _replace_if_certified(guard, RECOVERABLE)
+    for s in range(len(guard.notes)):
+        guard.notes[s, SHARE] *= guard.notes[s, OUTCOME] != REPLACED
 
 
 @helper
 def check(guard: Guard) -> None:
     """Replace each proposal that is not certified. Leaves an outcome and the proposal's share in the notes."""
-    _fill(guard.floors, 1.0)
+    _set_floors(guard, 1.0)
     _try_more(guard, PENDING, 1.0)
     if _new_round(guard.notes, PENDING):
-        extra = 1.0 if recover(guard) else 0.5
-        while extra >= 0.5**BISECTIONS:
+        _try_choices(guard)
+        if guard.disturbed:  # the backup only stops, so ground that a steady push has taken must be won back
+            recover(guard, 1.0)
+            _search(guard, ZERO + LONGEST_RETREAT, RESERVE, REPLACED)
+            _set_floors(guard, 0.0)
+            _search(guard, ZERO + LONGEST_RETREAT, 1.0, REPLACED)
+        extra = 1.0 if recover(guard, 0.0) else 0.5
+        while extra >= (1.0 if len(guard.choices) else 0.5**BISECTIONS):
             _try_more(guard, RECOVERABLE, extra)
             extra /= 2.0
+        if guard.retreats:
+            _retreat(guard)
         if _new_round(guard.notes, PENDING):
             _limit_harm(guard)
         _blend(guard, 0.0, guard.proposals)

@@ -32,6 +32,7 @@ class Margins:
     values: Tensor
     gradients: Tensor
     room: Tensor
+    lost: Tensor | float = 0.0  # what has been taken off the values for disturbances
 
     @staticmethod
     def at(model: Model, x: Tensor, magnitudes: Tensor) -> "Margins":

@@ -1,5 +1,6 @@
 """Taking one piece of a step under a held action, and judging the margins along it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -44,22 +45,33 @@ class Attempt:
 
 
 def attempt(
-    model: Model, structure: Structure, x: Tensor, u: Tensor, share: Tensor, magnitudes: Tensor, floor: Tensor
+    model: Model,
+    structure: Structure,
+    x: Tensor,
+    u: Tensor,
+    share: Tensor,
+    magnitudes: Tensor,
+    floor: Tensor,
+    tighten: Callable[[Margins, Tensor], Margins] = lambda margins, _: margins,
 ) -> Attempt:
-    """Go a share of one step from x. `floor` is the least clearance allowed."""
+    """Go a share of one step from x. `floor` is the least clearance allowed.
+
+    `tighten` takes what disturbances may cost off the margins, a share of a step after x.
+    """
     start, no = Margins.at(model, x, magnitudes), torch.tensor(False)
     if model.step is not None:
         state = model.step(x, u)
-        end = Margins.at(model, state, magnitudes)
+        start, end = tighten(start, 0 * share), tighten(Margins.at(model, state, magnitudes), share)
         return Attempt(share, state, torch.zeros_like(x), ~no, (state - x)[None], start, end, no, no)
 
     piece = flow(model, x, u, share * model.dt, magnitudes)
     end, travel = Margins.at(model, piece.end, magnitudes), piece.end - x
     first, last = share * model.dt * piece.start_velocity, share * model.dt * piece.end_velocity
     lowest = lowest_between(start.values, start.rates(first), end.values, end.rates(last))
-    # Half the floor, so that a margin that runs along its floor is not subdivided for ever.
-    dips = ~(lowest >= floor / 2 * end.room).all()
     reads = torch.tensor(structure.reads.astype(float).tolist())
     hidden = may_hide_an_obstacle(start, end, travel, reads).any() & (share > SMALLEST_SEARCH_PIECE)
+    start, end = tighten(start, 0 * share), tighten(end, share)
+    # Half the floor, so that a margin that runs along its floor is not subdivided for ever.
+    dips = ~(lowest - end.lost >= floor / 2 * end.room).all()
     legs = torch.stack([first, 3 * travel - first - last, last])  # the velocity of a cubic lies between these
     return Attempt(share, piece.end, piece.error, piece.accurate, legs, start, end, dips, hidden)

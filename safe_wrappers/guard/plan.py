@@ -11,9 +11,10 @@ from ..systems.integrator import next_piece
 from ..systems.model import Record
 from ..systems.structure import Structure
 from .backup import Backup
-from .kernels import CERTIFIED, FAILED, HEADER, PAUSED
+from .kernels import CERTIFIED, EXPOSED, FAILED, HEADER, PAUSED
 from .margins import ROUNDING, Margins
 from .piece import attempt
+from .tube import CALM_STEPS, Tube
 
 AT_REST = 1e-12  # travel in one step, relative to an entry's magnitude
 
@@ -38,14 +39,16 @@ class Plan(Record):
     first_action: Tensor
     state: Tensor
     magnitudes: Tensor
+    tube: Tensor  # packed, and empty without a disturbance
     floor: Tensor  # least clearance allowed
     lowest: Tensor  # least clearance seen
     before: Tensor  # the margins at the two ends of the latest piece
     after: Tensor
 
     @staticmethod
-    def shapes(model: Model) -> list[tuple[int, ...]]:
-        return [*[()] * HEADER, *[(model.m,)] * 2, *[(model.n,)] * 2, *[(model.k,)] * 4]
+    def shapes(model: Model, structure: Structure) -> list[tuple[int, ...]]:
+        tube = sum(map(math.prod, Tube.shapes(structure))) if model.disturbance else 0
+        return [*[()] * HEADER, *[(model.m,)] * 2, *[(model.n,)] * 2, (tube,), *[(model.k,)] * 4]
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,14 @@ class FollowPlan:
         return self.backup.structure
 
     def __call__(self, model: Model, row: Tensor) -> Tensor:
-        plan = Plan.unpack(row, Plan.shapes(model))
+        plan = Plan.unpack(row, Plan.shapes(model, self.structure))
         x, u = plan.state, self._action(model, plan)
-        tried = attempt(model, self.structure, x, u, plan.piece, plan.magnitudes, plan.floor)
+        tube = self._tube(model, plan, u) if model.disturbance else None
+
+        def tighten(margins: Margins, share: Tensor) -> Margins:
+            return tube.tightened(model, self.structure, margins, plan.elapsed + share) if tube else margins
+
+        tried = attempt(model, self.structure, x, u, plan.piece, plan.magnitudes, plan.floor, tighten)
         state, start, end, clearance = tried.state, tried.start, tried.end, tried.clearance
         cushioned = (plan.steps >= plan.hold) | (end.clearance >= torch.minimum(start.clearance, plan.cushion)).all()
         retry, failed = tried.outcome((clearance >= plan.floor).all() & cushioned)
@@ -78,7 +86,16 @@ class FollowPlan:
         elapsed, next_size = next_piece(plan.elapsed, plan.piece, retry | failed)
         step_ends = elapsed == 1
         on_backup = step_ends & (plan.steps >= plan.hold)
-        verdict, slowest, watched = self._judge(model, plan, (state - x) / plan.piece, end, clearance)
+        travel = (state - x) / plan.piece
+        moving = ~(travel.abs() <= AT_REST * plan.magnitudes + (tube.noise(model, self.structure) if tube else 0.0))
+        verdict, slowest, watched = self._judge(model, plan, travel, moving, end, clearance)
+        if tube:
+            steered = torch.tensor((self.structure.steered & self.structure.relevant).tolist())
+            calm = torch.where(on_backup, (tube.calm + 1) * ~(moving & steered).any(), tube.calm)
+            verdict = torch.where(~moving.any() & (calm < CALM_STEPS), 0.0, verdict)
+            exposed = (calm >= CALM_STEPS) & ~self.backup.can_resist(model, state, tube, plan.authority)
+            verdict = torch.where(exposed, EXPOSED, verdict)
+        verdict = torch.where(self.backup.is_in_haven(state), CERTIFIED, verdict)
         verdict, path = torch.where(failed, FAILED, torch.where(on_backup, verdict, 0.0)), plan.path
         if self.position is not None:
             verdict = torch.where(step_ends & (verdict == 0), PAUSED, verdict)
@@ -88,6 +105,7 @@ class FollowPlan:
             plan,
             verdict=verdict,
             path=path,
+            tube=torch.where(retry, plan.tube, replace(tube, calm=calm).pack()) if tube else plan.tube,
             steps=plan.steps + step_ends,
             elapsed=torch.where(step_ends, 0.0, elapsed),
             piece=torch.where(failed, plan.piece, next_size),
@@ -108,20 +126,27 @@ class FollowPlan:
         chosen = torch.where(plan.steps < plan.hold, plan.action, backup).clamp(model.low(x), model.high(x))
         return torch.where(plan.elapsed == 0, chosen, plan.action)
 
+    def _tube(self, model: Model, plan: Plan, u: Tensor) -> Tube:
+        def feedback(x: Tensor) -> Tensor:
+            backup = self.backup.smooth(model, x, plan.authority, plan.lookahead, plan.straight > 0)
+            return torch.where(plan.steps < plan.hold, 0.0, backup.clamp(model.low(x), model.high(x)))
+
+        tube = Tube.unpack(plan.tube, Tube.shapes(self.structure))
+        return tube.grown(model, self.structure, plan.state, u, feedback).where(plan.elapsed == 0, tube)
+
     def _judge(
-        self, model: Model, plan: Plan, travel: Tensor, end: Margins, clearance: Tensor
+        self, model: Model, plan: Plan, travel: Tensor, moving: Tensor, end: Margins, clearance: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """After a safe step under the backup: the verdict, and the new `slowest` and `watched`.
 
         Rest is certified. Otherwise the horizon starts over for as long as the steered entries are still
         slowing down or losing ground on a margin, so a long brake or a slow fall is followed to its end.
         """
-        moving = ~(travel.abs() <= AT_REST * plan.magnitudes)
         steered = torch.tensor(self.structure.steered.tolist())
         own_travel = torch.where(steered, travel, 0.0)
         speed, fall = own_travel @ own_travel, end.rates(own_travel)
         in_doubt = speed < plan.slowest * (1 - 1e-9)
-        if not self.accepts_drift:
+        if not self.accepts_drift and not model.choices:
             losing = (fall < 0) & (clearance < plan.lowest)
             if model.backup is None:  # a user's backup may circle for ever, but this one is meant to stop
                 losing = losing | (fall < -0.1 * end.room)
@@ -138,4 +163,4 @@ class FollowPlan:
         return verdict, torch.minimum(plan.slowest, speed), watched
 
     def size(self, model: Model) -> int:
-        return sum(math.prod(shape) for shape in Plan.shapes(model))
+        return sum(math.prod(shape) for shape in Plan.shapes(model, self.structure))

@@ -24,7 +24,8 @@ STARTS, NEWTON_STEPS = 24, 30
 @dataclass(frozen=True, eq=False)
 class Regulator:
     """Attributes:
-    entries: The state entries that it regulates. Inert ones are left out, so the system stops wherever it can.
+    entries: The state entries that it regulates. Inert ones are left out, so the system stops wherever it can,
+        unless its actions are discrete and would leave it drifting.
     state: Their values at the equilibrium.
     action: The action that holds it.
     gains: (rungs, m, entries), slowest first.
@@ -39,13 +40,16 @@ class Regulator:
     shapes: Floats
     travel: Floats
 
-    def __call__(self, x: Tensor) -> Tensor:
-        error = x[self.entries] - _constant(self.state)
+    def __call__(self, model: Model, x: Tensor, authority: Tensor) -> Tensor:
+        error, hold = self.error(x), _constant(self.action)
         pulls, sizes = _constant(self.gains) @ error, _constant(self.shapes) @ error @ error
         pull = pulls[0]
         for faster, size in zip(pulls[1:], sizes[1:], strict=True):
             pull = pull + (2 - size).clamp(0, 1) * (faster - pull)
-        return _constant(self.action) - pull
+        return hold - pull.clamp(authority * (hold - model.high(x)), authority * (hold - model.low(x)))
+
+    def error(self, x: Tensor) -> Tensor:
+        return x[self.entries] - _constant(self.state)
 
     def overshoot(self, x: Tensor) -> Tensor:
         """From a state to about where it would stop. Works on several agents' states, end to end."""
@@ -61,19 +65,22 @@ def design_regulator(backend: Backend, structure: Structure, named: Floats | Non
     """None where the derived backup can stop the system, or where there is no equilibrium."""
     model, moving = backend.model, structure.steered & structure.relevant
     stages = max(2, *structure.degrees)
-    if model.backup is not None or (named is None and moving.sum() <= stages * model.m):
+    optional = named is None and backend.typical_states is None
+    if model.backup is not None or (optional and moving.sum() <= stages * model.m):
         return None
     if (point := _equilibrium(backend, structure, named)) is None:
+        if not optional:
+            raise ValueError("No safe equilibrium was found for the simulator's backup. Pass equilibrium= or backup=.")
         return None
     x, u = np.split(point, [model.n])
     slopes = _linearise(backend, point[None])[1][0]
-    if named is None:
+    if optional:
         A, B = np.eye(model.n) + slopes[:, : model.n], slopes[:, model.n :]
         A, B = A[moving][:, moving], B[moving]
         if _controllable(A, B, stages).shape == _controllable(A, B, len(A)).shape:
             return None
 
-    entries = np.flatnonzero(moving & ~structure.inert)
+    entries = np.flatnonzero(moving if model.choices else moving & ~structure.inert)
     A, B = np.eye(len(entries)) + slopes[entries][:, entries], slopes[entries, model.n :]
     basis = _controllable(A, B, len(A))
     if not basis.size:
@@ -87,10 +94,20 @@ def design_regulator(backend: Backend, structure: Structure, named: Floats | Non
     gains = np.array([spare[:, None] * gain @ basis.T for gain, _ in rungs.values()])
     shapes = np.array([basis @ shape @ basis.T for _, shape in rungs.values()])
 
-    gain = gains[np.abs(np.log(np.array(list(rungs)) / (default_rate(model.dt) * model.dt))).argmin()]
+    # A rung that one disturbance or one discrete action would throw out of its range only amplifies them.
+    kicks = np.vstack(
+        [np.diag(model.disturbance or np.zeros(model.n))[:, entries], (B * spare).T * bool(model.choices)]
+    )
+    calm = np.sqrt(np.abs(kicks @ shapes * kicks).sum(axis=2)).sum(axis=1) <= (0.5 if model.choices else 0.2)
+    calm[0] = True
+    decays, gains, shapes = np.array(list(rungs))[calm], gains[calm], shapes[calm]
+
+    gain = gains[np.abs(np.log(decays / (default_rate(model.dt) * model.dt))).argmin()]
     errors_to_come = basis @ np.linalg.inv(basis.T @ (np.eye(len(A)) - A + B @ gain) @ basis) @ basis.T
     travel = (slopes[:, entries] - slopes[:, model.n :] @ gain) @ errors_to_come
     travel *= (moving & structure.inert)[:, None] * (np.abs(travel) > 1e-8 * np.abs(travel).max())
+    if model.choices:  # it goes home rather than stopping, and its rows are not used
+        travel *= 0
     return Regulator(entries.tolist(), x[entries], u, gains, shapes, travel)
 
 
@@ -128,7 +145,7 @@ def _equilibrium(backend: Backend, structure: Structure, named: Floats | None) -
     """A state and an action that holds it, end to end: the safe one nearest to zero that Newton's method finds."""
     model, moving = backend.model, structure.steered & structure.relevant
     starts = np.random.default_rng(0).normal(size=(STARTS, model.n)) * np.linspace(0, 3, STARTS)[:, None]
-    starts = starts if named is None else named[None]
+    starts = named[None] if named is not None else starts if backend.typical_states is None else backend.typical_states
     low, high, _ = np.split(backend.sample(_limits, starts), [model.m, 2 * model.m], axis=1)
     points = np.hstack(
         [starts, (np.maximum(low, np.minimum(high, 0) - 1) + np.minimum(high, np.maximum(low, 0) + 1)) / 2]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..filters import SafetyFilter
 from ..status import UnsafeStateWarning
-from ..wrappers.gate import fit
+from ..wrappers.actions import fit
 from ..wrappers.state import UnfilteredSpace
 from .shared import SharedPolicy
 
@@ -44,6 +44,11 @@ class SafePolicy(SharedPolicy):
     ) -> None:
         if not isinstance(filter, SafetyFilter):
             raise TypeError(f"filter must be a SafetyFilter, such as env.filter, not a {type(filter).__name__}.")
+        if not isinstance(action_space, spaces.Box):
+            raise TypeError(
+                f"SafePolicy projects continuous actions, but the action space is {action_space}. Train any policy "
+                "behind the wrapper, or MaskablePPO, which reads its action_masks()."
+            )
         _check_observations(observation_space, filter.system.state_shape)
         if kwargs.get("squash_output"):
             raise ValueError(

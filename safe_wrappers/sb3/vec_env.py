@@ -25,6 +25,7 @@ class VecSafeAction(VecEnvWrapper):
         venv: VecEnv,
         filter: str | SafetyFilter = "dys",
         *,
+        guard: bool | None = None,
         state: StateReader | None = None,
         observe_state: bool = False,
         penalty: float = 0.0,
@@ -40,12 +41,17 @@ class VecSafeAction(VecEnvWrapper):
                 f"A redrawn reset would bypass {type(venv).__name__}. With recoverable_starts=True, apply "
                 "VecSafeAction before any other VecEnvWrapper."
             )
-        self._gate = Gate(filter, venv.action_space, lambda: _attribute(venv, "system") or [], penalty)
+
+        def first_info() -> dict[str, Any]:
+            venv.reset()
+            return venv.unwrapped.reset_infos[0]
+
+        sources = lambda: _attribute(venv, "system") or [], first_info, lambda: (_attribute(venv, "dt") or [None])[0]
+        self._gate = Gate(filter, guard, venv.action_space, *sources, penalty)
         self._shape = (venv.num_envs, *self._gate.filter.system.state_shape)
         super().__init__(venv, space_behind_filter(venv.observation_space, self._shape[1:], observe_state))
         self._reader, self._observe_state, self._recoverable_starts = state, observe_state, recoverable_starts
         self._states: Floats | None = None
-        self._entries: dict[str, Any] = {}
 
     @property
     def filter(self) -> SafetyFilter:
@@ -54,30 +60,44 @@ class VecSafeAction(VecEnvWrapper):
     def set_penalty(self, penalty: float) -> None:
         self._gate.set_penalty(penalty)
 
+    def action_masks(self) -> Any:
+        """For each environment, which discrete actions would pass unchanged."""
+        return self._gate.masks(self._current())
+
+    def has_attr(self, attr_name: str) -> bool:
+        return attr_name == "action_masks" or self.venv.has_attr(attr_name)
+
+    def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> list[Any]:
+        """MaskablePPO asks each environment for its mask, and the filter is here rather than in them."""
+        if method_name == "action_masks":
+            return list(self.action_masks()[list(self._get_indices(indices))])
+        return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
+
     def reset(self) -> Any:
         observations = self.venv.reset()
         return self._arrive(observations, [{}] * self.num_envs, np.ones(self.num_envs, bool))
 
     def step_async(self, actions: NDArray[Any]) -> None:
-        self._entries = self._gate.many(self._current(), actions)
-        self.venv.step_async(self._entries["executed_action"].copy())
+        self._before = self._current()
+        executed, self._inputs, self._entries = self._gate.many(self._before, actions)
+        self.venv.step_async(executed)
 
     def step_wait(self) -> Any:
         observations, rewards, dones, infos = self.venv.step_wait()
-        for key, values in self._entries.items():
-            for info, value in zip(infos, values.tolist() if values.ndim == 1 else values, strict=True):
-                info[key] = value
-        for i in np.flatnonzero(dones) if self._observe_state and self._states is not None else ():
-            state = infos[i]["state"] if "state" in infos[i] and self._reader is None else self._current()[i]
-            infos[i]["terminal_observation"] = {
-                "obs": infos[i]["terminal_observation"],
-                "state": np.array(state, float),
-            }
+        observations = self._arrive(observations, infos, dones)
+        arrived, known = self._current().copy(), ~dones
+        for i in np.flatnonzero(dones).tolist():  # the reset has overwritten these states, unless info holds them
+            known[i] = "state" in infos[i] and not (self._reader or self._gate.reports)
+            arrived[i] = infos[i]["state"] if known[i] else self._before[i]
+            if self._observe_state:
+                infos[i]["terminal_observation"] = {"obs": infos[i]["terminal_observation"], "state": arrived[i].copy()}
+        _spread(self._entries, infos, np.ones_like(dones))
+        _spread(self._gate.watch_many(self._before, self._inputs, arrived, known), infos, known)
         if self._gate.penalty:
             rewards = self._gate.penalised(rewards, self._entries).astype(rewards.dtype)
             for info in infos:
                 self._gate.charge_agents(info)
-        return self._arrive(observations, infos, dones), rewards, dones, infos
+        return observations, rewards, dones, infos
 
     def _current(self) -> Floats:
         if self._states is None:
@@ -90,12 +110,16 @@ class VecSafeAction(VecEnvWrapper):
         def note() -> None:
             resets = self.venv.unwrapped.reset_infos  # wrappers' own lists stay empty, and this one is rebound
             latest = [reset if new else info for new, reset, info in zip(fresh.tolist(), resets, infos, strict=True)]
-            if self._reader:
+            if self._gate.reports:
+                states: Any = list(map(self._gate.reports.state, latest))
+            elif self._reader:
                 states = self._reader(self.venv)
             elif all("state" in info for info in latest):
                 states = [info["state"] for info in latest]
             else:
                 states = _attribute(self.venv, "state")
+                if states is None and self.venv.has_attr("state_vector"):
+                    states = self.venv.env_method("state_vector")
             self._states = checked_state(states, self._shape)
 
         def reset_again(rows: NDArray[np.bool_]) -> None:
@@ -112,6 +136,14 @@ class VecSafeAction(VecEnvWrapper):
         if self._recoverable_starts:
             self._gate.redraw(self._current, fresh, reset_again)
         return {"obs": observations, "state": self._current().copy()} if self._observe_state else observations
+
+
+def _spread(entries: dict[str, Any], infos: list[dict[str, Any]], rows: NDArray[np.bool_]) -> None:
+    chosen = np.flatnonzero(rows).tolist()
+    for key, column in entries.items():
+        values = column.tolist() if column.ndim == 1 else column
+        for i in chosen:
+            infos[i][key] = values[i]
 
 
 def _attribute(venv: VecEnv, name: str) -> list[Any] | None:

@@ -3,6 +3,6 @@
 from .backend import Backend, Routine
 from .model import Model
 from .swarm import AnySystem, MultiAgentSystem
-from .system import System
+from .system import System, reported_system
 
-__all__ = ["AnySystem", "Backend", "Model", "MultiAgentSystem", "Routine", "System"]
+__all__ = ["AnySystem", "Backend", "Model", "MultiAgentSystem", "Routine", "System", "reported_system"]

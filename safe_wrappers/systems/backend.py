@@ -1,5 +1,6 @@
 """What it takes to run formulas: the interface that the compiled and the torch backend share."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
@@ -10,9 +11,11 @@ from torch import Tensor
 from .._arrays import Floats
 from . import kernels
 from .integrator import advance
-from .model import Formula, Model
+from .model import Formula, Model, margins_at
 
 T = TypeVar("T")
+
+_Callback = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 
 
 class Routine(ABC):
@@ -42,10 +45,42 @@ class Routine(ABC):
         """The same result, with gradients to the table and to the model's parameters."""
 
 
+class PythonRoutine(Routine):
+    """A routine that kernels reach through a call back into Python."""
+
+    def __init__(self, backend: "Backend", entries: int, width: int, repeats: bool) -> None:
+        self.backend, self._entries, self.width, self.repeats = backend, entries, width, repeats
+        self._callback = _Callback(self._answer)
+        self.handle = (ctypes.cast(self._callback, ctypes.c_void_p).value or 0, 0)
+
+    @abstractmethod
+    def _once(self, table: Floats) -> Floats:
+        """The formula on each row."""
+
+    def _answer(self, parameters: int, table_address: int, result_address: int, count: int) -> int:
+        try:
+            table = _view(table_address, count, self._entries)
+            if self.repeats:
+                while (running := table[:, 0] == 0).any():
+                    table[running] = self._once(table[running])
+            elif count:
+                _view(result_address, count, self.width)[:] = self._once(table)
+        except BaseException as error:  # it cannot cross the kernel that called us; `Routine` raises it again
+            self.backend.failure = error
+            return 0
+        return 1
+
+
+def _view(address: int, rows: int, columns: int) -> Floats:
+    return np.frombuffer(memoryview((ctypes.c_double * (rows * columns)).from_address(address))).reshape(rows, columns)
+
+
 class Backend(ABC):
     """Turns formulas into routines, and remembers whatever has been built for one model."""
 
     failure: BaseException = RuntimeError("The model was interrupted.")
+    typical_states: Floats | None = None
+    """For a simulator, which may misbehave far from these."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -63,6 +98,9 @@ class Backend(ABC):
         `wide` says that it will mostly do so for many rows at a time.
         """
         return self.once((formula, wide), lambda: self._build(formula, entries, repeats, wide))
+
+    def margins(self, states: Floats) -> Floats:
+        return self.routine(margins_at, self.model.n)(states)
 
     def next_states(self, states: Floats, actions: Floats) -> Floats:
         """Where each row of states is after one step under its action."""

@@ -14,7 +14,7 @@ from .model import Model, StateFunction
 from .precision import default_to_double, in_double
 from .structure import probe_states
 
-MAX_STATE_DIM, MAX_MARGINS, MAX_INPUTS = 512, 512, 64
+MAX_STATE_DIM, MAX_MARGINS, MAX_INPUTS, MAX_CHOICES = 512, 512, 64, 256
 
 
 @torch.no_grad()
@@ -51,7 +51,9 @@ def build_model(given: Mapping[str, Any]) -> tuple[Model, Tensor]:
     m, k = gain.shape[1], margin.numel()
     states = _defined_at("h0", margins, _defined_at("g", g, states, (n, m)), tuple(margin.shape))
 
-    low, high = _bound("low", given["low"], -math.inf, m, states), _bound("high", given["high"], math.inf, m, states)
+    choices = _choices(given, m)
+    limits = (choices.min(axis=0), choices.max(axis=0)) if len(choices) else (given["low"], given["high"])
+    low, high = _bound("low", limits[0], -math.inf, m, states), _bound("high", limits[1], math.inf, m, states)
     if not any(((low(x) <= high(x)) & (low(x) < math.inf) & (high(x) > -math.inf)).all() for x in states):
         raise ValueError(
             f"No action lies between low {low(states[0]).tolist()} and high {high(states[0]).tolist()}. "
@@ -66,7 +68,29 @@ def build_model(given: Mapping[str, Any]) -> tuple[Model, Tensor]:
     def h0(x: Tensor) -> Tensor:
         return margins(x).reshape(k)
 
-    return Model(n, m, k, float(dt), f, g, h0, low, high, step, backup, eager.derivative), states
+    extras = _disturbance(given["disturbance"], n), tuple(map(tuple, choices.tolist()))
+    return Model(n, m, k, float(dt), f, g, h0, low, high, step, backup, eager.derivative, *extras), states
+
+
+def _disturbance(given: Any, n: int) -> tuple[float, ...]:
+    bounds = to_floats(0.0 if given is None else given)
+    if bounds.shape not in ((), (n,)) or not ((bounds >= 0) & (bounds < math.inf)).all():
+        raise ValueError(f"disturbance must be one finite bound of at least zero, or {n} of them, but is {given}.")
+    return tuple(np.broadcast_to(bounds, n).tolist()) if bounds.any() else ()
+
+
+def _choices(given: Mapping[str, Any], m: int) -> Floats:
+    if given["actions"] is None:
+        return np.zeros((0, m))
+    if given["low"] is not None or given["high"] is not None:
+        raise ValueError("actions= lists every action that is allowed, so leave out low= and high=.")
+    choices = to_floats(given["actions"])
+    choices = choices[:, None] if choices.ndim == 1 and m == 1 else choices
+    if choices.shape[1:] != (m,) or not 2 <= len(choices) <= MAX_CHOICES or not np.isfinite(choices).all():
+        raise ValueError(
+            f"actions must list 2 to {MAX_CHOICES} finite actions of {m} input(s) each, but has shape {choices.shape}."
+        )
+    return choices
 
 
 def _clear(x: Tensor) -> Tensor:

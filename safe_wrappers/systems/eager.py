@@ -1,6 +1,5 @@
 """The backend for models that cannot be compiled: the same formulas, mapped over a batch in torch."""
 
-import ctypes
 from functools import partial
 
 import numpy as np
@@ -8,11 +7,9 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats
-from .backend import Backend, Routine
+from .backend import Backend, PythonRoutine, Routine
 from .model import Formula, Model, StateFunction
 from .precision import default_to_double
-
-_Callback = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 
 
 def derivative(function: StateFunction, x: Tensor, directions: Tensor) -> Tensor:
@@ -60,36 +57,19 @@ class TorchBackend(Backend):
         return any(function(self.example).requires_grad for function in functions)
 
 
-class _TorchRoutine(Routine):
+class _TorchRoutine(PythonRoutine):
     backend: TorchBackend
 
     def __init__(self, backend: TorchBackend, formula: Formula, entries: int, repeats: bool) -> None:
-        self.backend, self.repeats, self._formula, self._entries = backend, repeats, formula, entries
-        self.width = entries
-        if not repeats:
-            self.width = backend.sample(formula, np.resize(backend.example.numpy(), (1, entries))).shape[1]
-        self._callback = _Callback(self._answer)
-        self.handle = (ctypes.cast(self._callback, ctypes.c_void_p).value or 0, 0)
+        example = np.resize(backend.example.numpy(), (1, entries))
+        super().__init__(backend, entries, entries if repeats else backend.sample(formula, example).shape[1], repeats)
+        self._formula = formula
 
-    def _answer(self, parameters: int, table_address: int, result_address: int, count: int) -> int:
-        try:
-            table = _view(table_address, count, self._entries)
-            if self.repeats:
-                while (running := table[:, 0] == 0).any():
-                    table[running] = self.backend.sample(self._formula, table[running])
-            elif count:
-                _view(result_address, count, self.width)[:] = self.backend.sample(self._formula, table)
-        except BaseException as error:  # it cannot cross the kernel that called us; `Routine` raises it again
-            self.backend.failure = error
-            return 0
-        return 1
+    def _once(self, table: Floats) -> Floats:
+        return self.backend.sample(self._formula, table)
 
     def differentiable(self, table: Tensor) -> Tensor:
         table = table.clone()
         if table.requires_grad:
             table.register_hook(lambda gradient: gradient.nan_to_num(0.0, 0.0, 0.0))
         return self.backend.map(self._formula, table)
-
-
-def _view(address: int, rows: int, columns: int) -> Floats:
-    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_double)), (rows, columns))

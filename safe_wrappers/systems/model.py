@@ -21,6 +21,7 @@ class Model:
     """ẋ = f(x) + g(x)u with n state entries, m inputs and k margins.
 
     `derivative(function, x, directions)` is the Jacobian of `function` at x times a matrix of directions.
+    `disturbance` has a bound per state entry and `choices` a row per allowed action; each is empty if not given.
     """
 
     n: int
@@ -35,6 +36,8 @@ class Model:
     step: Callable[[Tensor, Tensor], Tensor] | None
     backup: StateFunction | None
     derivative: Callable[[StateFunction, Tensor, Tensor], Tensor]
+    disturbance: tuple[float, ...]
+    choices: tuple[tuple[float, ...], ...]
 
     def velocity(self, x: Tensor, u: Tensor) -> Tensor:
         return self.f(x) + self.g(x) @ u
@@ -63,6 +66,10 @@ class Record:
         """Works on a batch too, along the last dimension."""
         parts = flat.split([math.prod(shape) for shape in shapes], dim=-1)
         return cls(*(part.reshape((*flat.shape[:-1], *s)) for part, s in zip(parts, shapes, strict=True)))
+
+
+def margins_at(model: Model, x: Tensor) -> Tensor:
+    return model.h0(x)
 
 
 def finite_or(values: Tensor, default: Tensor | float) -> Tensor:

@@ -57,6 +57,11 @@ class MultiAgentSystem:
             raise TypeError(f"agent must be a safe_wrappers.System, not a {type(agent).__name__}.")
         if not callable(h0):
             raise TypeError(f"h0 must be a function of two agents' states, but is a {type(h0).__name__}.")
+        if agent.actions is not None or agent.disturbance.any() or agent.simulated:
+            raise ValueError(
+                "The guard for many agents needs an exact model with continuous actions. Leave out actions= and "
+                "disturbance=, and describe the agent by f and g."
+            )
         _check_count(num_agents, None)
         self.agent, self.h0, self.num_agents = agent, h0, int(num_agents)
         self._options: dict[str, Any] = {"position": position, "reach": reach}

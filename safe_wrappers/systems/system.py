@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -19,6 +20,8 @@ from .checks import build_model, check_derivatives, check_duration, checked_equi
 from .compiler import CompiledBackend, Untraceable
 from .eager import TorchBackend
 from .model import StateFunction
+from .reports import Reports
+from .simulator import LocalModel, SimulatorBackend
 from .structure import find_structure
 
 Bound: TypeAlias = ArrayLike | Tensor | StateFunction | None
@@ -43,11 +46,13 @@ class System:
         low: Lower action bounds: a number, (m,), or a function of the state. May be infinite. If left
             out, a wrapper takes them from its environment's action space.
         high: Upper action bounds, likewise.
+        actions: (count, m), in place of the bounds: the only actions allowed, in the order of a `Discrete` space.
         step: (x, u) → next state, where the simulator is not the flow of the ODE (Euler steps,
             clipping). Safety is then judged at its samples.
         backup: x → u, a feedback for the guard to fall back on, where the derived one cannot stop the system.
         equilibrium: A state at which an underactuated system can be held, for its LQR backup. By default
             one is searched for, starting from zero.
+        disturbance: A bound on the model's error in one step: one number, or one per state entry.
         horizon: Seconds for which motion that no action can stop is watched; by default 10 s or 100
             steps, whichever is longer.
     """
@@ -62,14 +67,17 @@ class System:
         dt: float,
         low: Bound = None,
         high: Bound = None,
+        actions: ArrayLike | None = None,
         step: Callable[[Tensor, Tensor], Tensor] | None = None,
         backup: StateFunction | None = None,
         equilibrium: ArrayLike | None = None,
+        disturbance: ArrayLike | None = None,
         horizon: float | None = None,
     ) -> None:
         self._given: dict[str, Any] = {
             **{"f": f, "g": g, "h0": h0, "state_dim": state_dim, "dt": dt, "low": low, "high": high},
             **{"step": step, "backup": backup, "equilibrium": equilibrium, "horizon": horizon},
+            **{"actions": actions, "disturbance": disturbance},
         }
         self._model, self._examples = build_model(self._given)
         self.equilibrium = checked_equilibrium(equilibrium, self.state_dim)
@@ -106,6 +114,16 @@ class System:
         return self._model.m
 
     @property
+    def actions(self) -> Floats | None:
+        """(count, m), if only these are allowed."""
+        return np.array(self._model.choices) if self._model.choices else None
+
+    @property
+    def disturbance(self) -> Floats:
+        """(n,), zeros if there is none."""
+        return np.array(self._model.disturbance or np.zeros(self.state_dim))
+
+    @property
     def state_shape(self) -> tuple[int, ...]:
         return (self.state_dim,)
 
@@ -124,9 +142,33 @@ class System:
         return isinstance(self._backend, CompiledBackend)
 
     @property
+    def simulated(self) -> bool:
+        """Whether its steps are those of a simulator; see `simulated_system`."""
+        return isinstance(self.f, LocalModel)
+
+    @property
+    def reports(self) -> Reports | None:
+        """How its state is made from `info`, if that is where the model comes from; see `reported_system`."""
+        return self.f if isinstance(self.f, Reports) else None
+
+    @property
     def horizon_steps(self) -> int:
         steps = (10.0 if self.horizon is None else self.horizon) / self.dt
         return max(math.ceil(steps - 1e-9), 100 if self.horizon is None else 1)
+
+    @property
+    def latest_backend(self) -> Backend:
+        """As `backend()` last left it."""
+        return self._backend
+
+    def margins(self, state: ArrayLike) -> Floats:
+        """h0 at one state or a batch, in NumPy."""
+        states = to_floats(state)
+        if states.shape[-1:] != self.state_shape:
+            raise ValueError(
+                f"The system's state has {self.state_dim} entries, but the one given has shape {states.shape}."
+            )
+        return self.backend().margins(states.reshape(-1, self.state_dim)).reshape(*states.shape[:-1], self._model.k)
 
     def backend(self) -> Backend:
         """What runs formulas on this model, brought up to date with its tensors."""
@@ -147,19 +189,52 @@ class System:
                 "low": partial(_tighter, torch.maximum, self.low, low.tolist()),
                 "high": partial(_tighter, torch.minimum, self.high, high.tolist()),
             }
-            tightened = self._tightened[key] = System(**self._given | bounds)
+            if self._model.choices:
+                raise ValueError(
+                    "The System's actions= do not all lie within the action space. Remove those that do not."
+                )
+            tightened = self._tightened[key] = self.replace(**bounds)
             tightened._tightened[key] = tightened
         return self._tightened[key]
 
+    def with_actions(self, count: int) -> "System":
+        """This system with `count` actions: its own, or its one input in equal steps from low to high."""
+        if self._model.choices:
+            if len(self._model.choices) != count:
+                raise ValueError(
+                    f"The action space has {count} actions, but the System lists {len(self._model.choices)}."
+                )
+            return self
+        ends = [
+            math.nan if bound is None or callable(bound) else to_floats(bound).flat[0]
+            for bound in (self.low, self.high)
+        ]
+        if self.action_dim > 1 or not np.isfinite(ends).all():
+            raise ValueError(
+                f"The action space has {count} discrete actions, and the System does not say what they do. "
+                "Pass it actions=, with the inputs that each one applies."
+            )
+        if (key := bytes(count)) not in self._tightened:
+            self._tightened[key] = self.replace(low=None, high=None, actions=np.linspace(ends[0], ends[1], count))
+        return self._tightened[key]
+
+    def replace(self, **changes: Any) -> "System":
+        """A new system with some of the constructor's arguments changed."""
+        return System(**self._given | changes)
+
     def twin(self) -> "System":
         """The same model, following the same tensors, with a backend of its own."""
-        return System(**self._given)
+        return self.replace()
 
     def _build(self) -> None:
+        if isinstance(self.f, LocalModel):
+            self._backend: Backend = SimulatorBackend(self._model, self._examples, self._varying, self.f)
+            self.structure = replace(find_structure(self._backend, self.h0 is not None), inert=self.f.inert)
+            return
         owners = [getattr(function, "__self__", None) for function in self._given.values()]
         modules = [owner for owner in owners if isinstance(owner, torch.nn.Module)]
         try:
-            self._backend: Backend = CompiledBackend(self._model, self._examples, self._varying, modules)
+            self._backend = CompiledBackend(self._model, self._examples, self._varying, modules)
         except Untraceable as reason:
             check_derivatives(self._model, self._examples)
             warnings.warn(
@@ -181,6 +256,15 @@ class System:
     def __repr__(self) -> str:
         sizes = f"state_dim={self.state_dim}, action_dim={self.action_dim}"
         return f"System({sizes}, relative_degrees={self.relative_degrees}, dt={self.dt})"
+
+
+def reported_system(info: Mapping[str, Any], *, dt: float, low: Bound = None, high: Bound = None) -> System:
+    """The system of an environment that reports its model in `info`, for filters with `guard=False`.
+
+    `info` is any one of its reports. The wrappers make each state from the latest, by `system.reports.state(info)`.
+    """
+    reports = Reports.of(info)
+    return System(reports, reports.g, reports.h0, state_dim=reports.size, dt=dt, low=low, high=high)
 
 
 def _tighter(pick: Callable[[Tensor, Tensor], Tensor], bound: Bound, limit: list[float], x: Tensor) -> Tensor:

@@ -5,15 +5,16 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3 import A2C, PPO, SAC, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
 
-from ..filters import make_filter
 from ..sb3 import NativeVecEnv, SafePolicy, SharedPolicy, SwarmPPO, VecSafeAction
-from .settings import ENV_IDS, Settings, as_run_error
+from .settings import ON_POLICY, RunError, Settings
+from .task import Task, as_run_error
 
 DISCOUNT_SECONDS = 5.0
 
@@ -22,30 +23,35 @@ def algorithm(settings: Settings) -> Any:
     return SwarmPPO if settings.is_swarm else {"ppo": PPO, "a2c": A2C, "sac": SAC, "td3": TD3}[settings.algo]
 
 
-def make_envs(settings: Settings) -> VecEnv:
+def make_envs(task: Task) -> VecEnv:
+    settings = task.settings
+    options: dict[str, Any] = {"observe_state": settings.filter_in == "policy", "penalty": settings.penalty}
+    if settings.is_foreign:
+        return VecMonitor(DummyVecEnv([lambda: task.env(settings.filter, **options)] * settings.num_envs))
     with as_run_error():
-        native = gym.make_vec(
-            ENV_IDS[settings.env], settings.num_envs, autoreset_mode="SameStep", **settings.env_arguments
-        )
-    envs = VecMonitor(NativeVecEnv(native, info_keys=("state", "cost", "is_success", "agent_rewards")))
-    if settings.filter == "none":
-        return envs
-    safety_filter = make_filter(settings.filter, envs.get_attr("system")[0], guard=settings.guard)
-    return VecSafeAction(envs, safety_filter, observe_state=settings.filter_in == "policy", penalty=settings.penalty)
+        native = gym.make_vec(settings.env_id, settings.num_envs, autoreset_mode="SameStep", **settings.env_arguments)
+        envs = VecMonitor(NativeVecEnv(native, info_keys=("state", "cost", "is_success", "agent_rewards")))
+        return envs if settings.filter == "none" else VecSafeAction(envs, task.filter(settings.filter), **options)
 
 
 def make_model(settings: Settings, envs: VecEnv) -> BaseAlgorithm:
-    policy: Any = SharedPolicy if settings.is_swarm else "MlpPolicy"
-    options = _hyperparameters(settings)
+    if not isinstance(envs.action_space, spaces.Box) and (
+        settings.algo not in ON_POLICY or settings.filter_in == "policy"
+    ):
+        raise RunError(f"{settings.env} has discrete actions. Use --algo ppo or a2c, and --filter-in wrapper.")
+    policy: Any = "MultiInputPolicy" if isinstance(envs.observation_space, spaces.Dict) else "MlpPolicy"
+    policy, options = SharedPolicy if settings.is_swarm else policy, _hyperparameters(settings, envs.action_space)
     if settings.filter_in == "policy":
-        assert isinstance(envs, VecSafeAction)
-        policy, options["policy_kwargs"]["filter"] = SafePolicy, envs.filter
-    gamma = math.exp(-settings.dt / DISCOUNT_SECONDS)
+        policy = SafePolicy
+        options["policy_kwargs"]["filter"] = (
+            envs.filter if isinstance(envs, VecSafeAction) else envs.get_attr("filter")[0]
+        )
+    gamma = 0.99 if settings.is_foreign else math.exp(-settings.dt / DISCOUNT_SECONDS)
     model: BaseAlgorithm = algorithm(settings)(policy, envs, gamma=gamma, seed=settings.seed, device="cpu", **options)
     return model
 
 
-def _hyperparameters(settings: Settings) -> dict[str, Any]:
+def _hyperparameters(settings: Settings, actions: gym.Space[Any]) -> dict[str, Any]:
     if settings.algo == "ppo":
         samples = 20_480 // settings.num_agents if settings.is_swarm else 4096
         n_steps = max(samples // settings.num_envs, 16)
@@ -66,5 +72,5 @@ def _hyperparameters(settings: Settings) -> dict[str, Any]:
     }
     options["gradient_steps"] = max(settings.num_envs // 4, 1)
     if settings.algo == "td3":
-        options["action_noise"] = NormalActionNoise(np.zeros(2), np.full(2, 0.3))
+        options["action_noise"] = NormalActionNoise(np.zeros(actions.shape or ()), np.full(actions.shape or (), 0.3))
     return options

@@ -10,12 +10,12 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from tqdm import tqdm
 
-from ..filters import make_filter
 from ..sb3 import SafePolicy, SharedPolicy
 from ..status import Status
-from ..wrappers import ObserveState, SafeAction
+from ..wrappers import ObserveState
 from .figures import write_gif
-from .settings import ENV_IDS, RunError, Settings, as_run_error
+from .settings import RunError
+from .task import Task
 
 Results: TypeAlias = dict[str, Any]
 
@@ -24,7 +24,7 @@ MAX_GIF_EPISODES = 20
 
 
 def evaluate(
-    settings: Settings,
+    task: Task,
     model: BaseAlgorithm,
     episodes: int,
     *,
@@ -38,24 +38,21 @@ def evaluate(
         raise RunError("--episodes must be at least 1, and --seed at least 0.")
     if gif and (gif.suffix.lower() != ".gif" or episodes > MAX_GIF_EPISODES):
         raise RunError(f"--render writes up to {MAX_GIF_EPISODES} episodes to a file that ends in .gif.")
-    method = method or settings.filter
-    mode = "rgb_array" if gif else "human" if window else None
-    with as_run_error():
-        env = gym.make(ENV_IDS[settings.env], render_mode=mode, **settings.env_arguments)
-    if method != "none":
-        env = SafeAction(env, make_filter(method, env.get_wrapper_attr("system"), guard=settings.guard))
+    settings, method = task.settings, method or task.settings.filter
+    env = task.env(method, "rgb_array" if gif else "human" if window else None)
     if isinstance(model.policy, SafePolicy):
-        env = ObserveState(env)
+        env = ObserveState(env, state=task.state)
+    seconds = 1 / env.metadata.get("render_fps", 30)
 
     totals: Counter[str] = Counter()
     with env:
         steps = _play(env, model, episodes, FIRST_SEED + seed, totals)
         if gif:
-            stride = max(round(0.05 / settings.dt), 1)  # viewers slow down frames much shorter than this
+            stride = max(round(0.05 / seconds), 1)  # viewers slow down frames much shorter than this
             frames = (env.render() for index, last in enumerate(steps) if last or index % stride == 0)
-            write_gif(frames, stride * settings.dt, gif)
+            write_gif(frames, stride * seconds, gif)
         for _ in steps:
-            if window:
+            if window and not settings.is_foreign:
                 _require_screen()
     agents = settings.num_agents
     return {
@@ -88,7 +85,9 @@ def _play(env: gym.Env[Any, Any], model: BaseAlgorithm, episodes: int, seed: int
             statuses = np.ravel(info.get("filter_status", np.zeros_like(info["cost"], int))).tolist()
             totals.update(Status(status).name for status in statuses)
             totals.update({"steps": 1, "return": float(reward), "stalled": _count(info.get("filter_stalled", False))})
-            totals.update(violations=_count(info["cost"] > 0), successes=_count(done & info["is_success"]))
+            totals.update(
+                violations=_count(info["cost"] > 0), successes=_count(np.logical_and(done, info["is_success"]))
+            )
             yield done
 
 

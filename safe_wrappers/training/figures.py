@@ -27,7 +27,7 @@ def plot_curves(logs: Path, settings: Settings, path: Path) -> None:
     logs.mkdir(exist_ok=True)
     events = EventAccumulator(str(logs), size_guidance={"scalars": 0}).Reload()
     # Before the first time limit, only the episodes that ended early have been counted.
-    settled = min(settings.num_envs * settings.env_arguments["max_episode_steps"], settings.steps // 2)
+    settled = min(settings.num_envs * settings.env_arguments.get("max_episode_steps", 0), settings.steps // 2)
     figure = Figure(figsize=(9, 5.6), layout="constrained")
     place = "no filter" if settings.filter == "none" else f"{settings.filter} filter in the {settings.filter_in}"
     figure.suptitle(f"{settings.algo.upper()} on {settings.env}, {place}", fontweight="bold")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from .._files import replacing
 from .agents import algorithm
 from .settings import RunError, Settings
 
@@ -26,7 +28,8 @@ class Run:
     @staticmethod
     def create(settings: Settings, folder: Path | None) -> "Run":
         if folder is None:
-            names = (Path("runs", f"{settings.env}-{settings.filter}-{number}") for number in itertools.count(1))
+            task = re.sub(r"[^\w.-]", "-", settings.env)
+            names = (Path("runs", f"{task}-{settings.filter}-{number}") for number in itertools.count(1))
             folder = next(name for name in names if not name.exists())
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
@@ -52,14 +55,14 @@ class Run:
             return Run(folder, Settings(**stored))
 
     def save_settings(self) -> None:
-        with _replacing(self.folder / "settings.json") as path:
+        with replacing(self.folder / "settings.json") as path:
             path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self.settings)}, indent=2) + "\n")
 
     def save(self, model: BaseAlgorithm) -> None:
         if isinstance(model, OffPolicyAlgorithm):
-            with _replacing(self.folder / "replay_buffer.pkl") as path:
+            with replacing(self.folder / "replay_buffer.pkl") as path:
                 model.save_replay_buffer(path)
-        with _replacing(self.folder / "model.zip") as path:
+        with replacing(self.folder / "model.zip") as path:
             model.save(path)
         if model.num_timesteps:
             (self.folder / "checkpoints").mkdir(exist_ok=True)
@@ -76,17 +79,6 @@ class Run:
             with _reading(self.folder / "replay_buffer.pkl", "Restore it to resume; eval works without it") as path:
                 model.load_replay_buffer(path)
         return model
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """Write beside a file and then rename, so that a crash leaves the old one whole."""
-    partial = path.with_stem(f"{path.stem}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager

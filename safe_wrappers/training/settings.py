@@ -2,9 +2,8 @@
 
 import math
 from argparse import BooleanOptionalAction
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from ..filters.methods import METHODS
@@ -42,15 +41,6 @@ class RunError(Exception):
     """A problem with a run or its settings, told in one line."""
 
 
-@contextmanager
-def as_run_error() -> Iterator[None]:
-    """For an environment's refusal of the settings, which has its own remedy."""
-    try:
-        yield
-    except ValueError as error:
-        raise RunError(str(error)) from error
-
-
 def _option(default: Any, help: str, **argparse_options: Any) -> Any:
     return field(default=default, metadata={"help": help, **argparse_options})
 
@@ -63,23 +53,29 @@ def flag(name: str) -> str:
 class Settings:
     """Fields whose default is None are filled in from the task and the algorithm."""
 
-    env: str = _option("point-mass", "the task", choices=tuple(ENV_IDS))
+    env: str = _option("point-mass", f"the task: {', '.join(ENV_IDS)}, or any registered Gymnasium id", metavar="ID")
+    system: str = _option(None, "the sw.System to filter with (default: the environment's own)", metavar="MODULE:NAME")
+    model: str = _option("known", "where f and g come from", choices=("known", "learned", "simulator"))
+    margin: str = _option(None, "h0, for a learned model or a simulator", metavar="MODULE:FUNCTION")
+    state: str = _option(None, "reads the state from the environment, if it is not found", metavar="MODULE:FUNCTION")
     filter: str = _option("dys", "the method", choices=FILTERS)
     filter_in: str = _option(
         None,
-        "policy: inside the policy as well as in the wrapper (default for ppo and a2c); wrapper: only there",
+        "policy: in the policy and the wrapper (default for ppo and a2c on our tasks); wrapper: only there",
         choices=("policy", "wrapper"),
     )
     guard: bool = _option(True, "certify every action; without it, nothing is promised", action=BooleanOptionalAction)
     algo: str = _option("ppo", "the algorithm", choices=tuple(_DEFAULTS))
     steps: int = _option(
         None,
-        "environment steps in all (default: 1,000,000; 200,000 for sac and td3; 8,000,000 / agents for a swarm)",
+        "steps in all (default: 1M; 200k for sac, td3 and other ids; 8M / agents for a swarm)",
         type=int,
     )
     seed: int = _option(0, "the same seed gives the same run", type=int)
     num_envs: int = _option(
-        None, "environments stepped together (default: 64; 8 for sac and td3; 320 / agents for a swarm)", type=int
+        None,
+        "environments stepped together (default: 64; 8 for sac, td3 and other ids; 320 / agents for a swarm)",
+        type=int,
     )
     dt: float = _option(None, "seconds per step (default: 0.1; 0.05 for quadrotor)", type=float)
     num_obstacles: int = _option(None, "discs in the arena (default: 4; none for a swarm)", type=int)
@@ -91,29 +87,48 @@ class Settings:
     eval_episodes: int = _option(None, "episodes in the final evaluation (default: 500; fewer for a swarm)", type=int)
 
     def __post_init__(self) -> None:
+        self.env = {id: name for name, id in ENV_IDS.items()}.get(self.env, self.env)
         derived = self._derived()
         for each in fields(self):
             name, choices = each.name, each.metadata.get("choices")
             if getattr(self, name) is None:
                 setattr(self, name, derived.get(name))
-            value = getattr(self, name)
+            if (value := getattr(self, name)) is None:
+                continue
             if type(value) is not each.type and (type(value), each.type) != (int, float):
                 raise RunError(f"{flag(name)} must be of type {getattr(each.type, '__name__', '')}, not {value!r}.")
             if choices and value not in choices:
                 raise RunError(f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
             if name in _RANGES and not _RANGES[name][0] <= value <= _RANGES[name][1]:
                 raise RunError("{} must be from {:,} to {:,}, not {}.".format(flag(name), *_RANGES[name], value))
-        if self.filter_in == "policy" and derived["filter_in"] != "policy":
+        if self.filter_in == "policy" and (self.algo not in ON_POLICY or self.filter == "none"):
             raise RunError(
                 "--filter-in policy needs a filter and ppo or a2c; sac and td3 act outside their policy while "
                 "they explore. Use --filter-in wrapper."
             )
+        self._check_sources()
         if self.is_swarm and self.algo != "ppo":
             raise RunError("A swarm's shared network is trained with --algo ppo.")
         if self.num_agents > 1 and not self.is_swarm:
             raise RunError(f"{self.env} has one agent. For more, use --env multi-agent or --env quadrotor.")
         if not self.is_swarm and (self.layout, self.density) != (Settings.layout, Settings.density):
             raise RunError("--layout and --density are for swarms: --env multi-agent, or quadrotor with --num-agents.")
+
+    def _check_sources(self) -> None:
+        if self.system and self.model != "known":
+            raise RunError(f"--model {self.model} makes the system. Pass --margin in place of --system.")
+        if self.margin and self.model == "known":
+            raise RunError("--margin goes with --model learned or --model simulator. A --system has its own.")
+        if self.is_swarm and self.model != "known":
+            raise RunError("A swarm needs a known model. Leave out --model.")
+        if self.state and (self.model == "simulator" or not self.is_foreign):
+            raise RunError("--state is for other people's environments, with --system or --model learned.")
+        if self.is_foreign and (self.num_obstacles is not None or (self.dt and self.model == "known")):
+            raise RunError(f"{self.env} is made as it is registered, so --num-obstacles and --dt do not apply.")
+        for name in ("system", "margin", "state"):
+            source, _, attribute = (getattr(self, name) or "").rpartition(":")
+            if source.endswith(".py"):  # so that the run opens from any folder
+                setattr(self, name, f"{Path(source).resolve()}:{attribute}")
 
     def _derived(self) -> dict[str, Any]:
         if self.num_agents is None:
@@ -124,9 +139,20 @@ class Settings:
             per_agent = {"steps": 8_000_000, "num_envs": 320, "eval_episodes": 2000}
             derived = {name: math.ceil(total / self.num_agents) for name, total in per_agent.items()}
             derived["num_obstacles"] = 0
+        if self.is_foreign:
+            return {"steps": 200_000, "num_envs": 8, "eval_episodes": 100, "filter_in": "wrapper"}
         can_hold_filter = self.algo in ON_POLICY and self.filter != "none"
         dt = 0.05 if self.env == "quadrotor" else 0.1
         return {**derived, "dt": dt, "filter_in": "policy" if can_hold_filter else "wrapper"}
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether the environment is someone else's."""
+        return self.env not in ENV_IDS
+
+    @property
+    def env_id(self) -> str:
+        return ENV_IDS.get(self.env, self.env)
 
     @property
     def is_swarm(self) -> bool:
@@ -135,6 +161,8 @@ class Settings:
     @property
     def env_arguments(self) -> dict[str, Any]:
         """For `gym.make` and `gym.make_vec`. Episodes get 20 s, and longer in a larger arena."""
+        if self.is_foreign:
+            return {}
         seconds, swarm = 10 * math.sqrt(max(self.num_obstacles, 4)), {}
         if self.is_swarm:
             swarm = {"num_agents": self.num_agents, "layout": self.layout, "density": self.density}

@@ -21,6 +21,7 @@ from .evaluation import Results, evaluate
 from .figures import plot_curves
 from .run import Run
 from .settings import RunError, Settings, flag
+from .task import LEARNED_MODEL, Task
 
 ADJUSTABLE = ("steps", "checkpoint_every", "eval_episodes")
 CURVE_INTERVAL = 2000  # least steps between two points of a curve
@@ -28,12 +29,15 @@ CURVE_INTERVAL = 2000  # least steps between two points of a curve
 
 def start_run(settings: Settings, folder: Path | None) -> tuple[Run, Results]:
     torch.set_num_threads(1)  # faster for networks this small, and the same result on any number of cores
-    model = make_model(settings, make_envs(settings))
+    task = Task(settings)
+    model = make_model(settings, make_envs(task))
     with _deferred_interrupt() as interrupted:
         run = Run.create(settings, folder)
+        if task.learned:
+            task.learned.save(run.folder / LEARNED_MODEL)
         run.save(model)
         _learn(run, model, interrupted)
-    return run, _finish(run, model)
+    return run, _finish(run, task, model)
 
 
 def resume_run(folder: Path, changes: dict[str, Any]) -> tuple[Run, Results]:
@@ -43,12 +47,13 @@ def resume_run(folder: Path, changes: dict[str, Any]) -> tuple[Run, Results]:
         if name not in ADJUSTABLE and value != (stored := getattr(run.settings, name)):
             raise RunError(f"{folder} was started with {flag(name)} {stored}, which cannot change. Leave the flag out.")
     run = replace(run, settings=replace(run.settings, **changes))
-    model = run.load(make_envs(run.settings))
+    task = Task(run.settings, folder)
+    model = run.load(make_envs(task))
     model.set_random_seed((run.settings.seed + model.num_timesteps) % 2**31)  # or it would meet the same layouts again
     with _deferred_interrupt() as interrupted:
         run.save_settings()
         _learn(run, model, interrupted)
-    return run, _finish(run, model)
+    return run, _finish(run, task, model)
 
 
 def _learn(run: Run, model: BaseAlgorithm, interrupted: threading.Event) -> None:
@@ -64,12 +69,15 @@ def _learn(run: Run, model: BaseAlgorithm, interrupted: threading.Event) -> None
         raise KeyboardInterrupt(f"Stopped and saved at step {model.num_timesteps:,}. Go on with --resume {run.folder}")
 
 
-def _finish(run: Run, model: BaseAlgorithm) -> Results:
-    results = evaluate(run.settings, model, run.settings.eval_episodes)
+def _finish(run: Run, task: Task, model: BaseAlgorithm) -> Results:
+    results = evaluate(task, model, run.settings.eval_episodes)
     results |= {"training_steps": model.num_timesteps, "training_violations": vars(model).get("violations", 0)}
     (run.folder / "evaluation.json").write_text(json.dumps(results, indent=2) + "\n")
     plot_curves(run.folder / "tensorboard", run.settings, run.folder / "training.png")
-    evaluate(run.settings, model, 1 if run.settings.is_swarm else 3, gif=run.folder / "rollout.gif")
+    if task.films:
+        evaluate(
+            task, model, 1 if run.settings.is_swarm or run.settings.is_foreign else 3, gif=run.folder / "rollout.gif"
+        )
     return results
 
 

@@ -9,12 +9,18 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from .._arrays import Floats, to_floats
+from .._arrays import Floats
 from ..filters import SafetyFilter, make_filter
 from ..status import Status
-from ..systems import AnySystem
+from ..systems import AnySystem, System, reported_system
+from .actions import BoxActions, DiscreteActions, fit
+from .watch import Watch
 
-MAX_REDRAWS = 100
+MAX_REDRAWS = 1000
+
+Info = dict[str, Any]
+Passage = tuple[Any, NDArray[Any], Info]
+"""The action to execute, the same as the system's inputs, and the entries that the wrapper adds to `info`."""
 
 ALTERS_ACTIONS: tuple[type, ...] = (
     gym.ActionWrapper,
@@ -25,27 +31,43 @@ ALTERS_ACTIONS: tuple[type, ...] = (
 
 
 class Gate:
-    """A filter fitted to an action space.
+    """A filter fitted to an action space, and a watch on its model.
 
     Args:
         systems: Finds the system of each environment; used only when `filter` is a method's name.
+        first_info: Resets one and returns its `info`; used only when they have no system and the guard is off.
+        dt: Their time step, if they state it.
     """
 
     def __init__(
         self,
         filter: str | SafetyFilter,
+        guard: bool | None,
         space: gym.Space[Any],
-        systems: Callable[[], Sequence[AnySystem]],
+        systems: Callable[[], Sequence[Any]],
+        first_info: Callable[[], Info],
+        dt: Callable[[], Any],
         penalty: float,
     ) -> None:
-        if not isinstance(filter, SafetyFilter | str):
+        if isinstance(filter, str):
+            found = systems()
+            described = bool(found) and all(isinstance(system, AnySystem) for system in found)
+            system = _only(found) if described else _reported(guard, first_info, dt)
+            filter = make_filter(filter, system, guard=guard is None or guard)
+        if not isinstance(filter, SafetyFilter):
             raise TypeError(
                 f"filter must be a method's name or a SafetyFilter, not a {type(filter).__name__}. "
                 "For a System, pass sw.DYSFilter(system)."
             )
-        self.filter = fit(make_filter(filter, _only(systems())) if isinstance(filter, str) else filter, space)
-        self._shape, self._dtype = space.shape or (), space.dtype
-        self._inputs = self.filter.system.action_shape
+        if guard is not None and guard != filter.guard:
+            raise ValueError(f"This filter was built with guard={filter.guard}. Set guard= there, not on the wrapper.")
+        self.filter = fit(filter, space)
+        system, self._inputs = self.filter.system, self.filter.system.action_shape
+        self._actions: BoxActions | DiscreteActions = BoxActions(space, self._inputs)
+        if isinstance(space, spaces.Discrete) and isinstance(system, System) and system.actions is not None:
+            self._actions = DiscreteActions(space, system.actions)
+        self.reports = system.reports if isinstance(system, System) else None
+        self._watch = None if self.reports else Watch(system)
         self.set_penalty(penalty)
 
     def set_penalty(self, penalty: float) -> None:
@@ -53,26 +75,46 @@ class Gate:
             raise ValueError(f"penalty must be finite and at least zero, but is {penalty}. It is subtracted.")
         self.penalty = float(penalty)
 
-    def one(self, state: Floats, action: Any) -> dict[str, Any]:
-        """The entries that the wrapper adds to `info`, the action to execute among them."""
-        nominal = self._checked(action, self._shape).reshape(self._inputs)
+    def one(self, state: Floats, action: Any) -> Passage:
+        nominal = self._actions.as_inputs(action, ())
         result = self.filter(state, nominal)
-        if nominal.ndim == 1:
-            correction = math.dist(result.action.tolist(), nominal.tolist())
-        else:
-            correction = _distances(result.action, nominal)
-        return _entries(result.action.reshape(self._shape), result.status, correction, result.stalled)
+        safe, as_action = result.action, self._actions.as_action
+        correction = math.dist(safe.tolist(), nominal.tolist()) if nominal.ndim == 1 else _distances(safe, nominal)
+        return as_action(safe, ()), safe, _entries(as_action(safe, ()), result.status, correction, result.stalled)
 
-    def many(self, states: Floats, actions: Any, live: NDArray[np.bool_] | None = None) -> dict[str, Any]:
-        """The same entries for a batch, in one call. Rows that are not live pass as they are."""
-        nominal = self._checked(actions, (len(states), *self._shape)).reshape(len(states), *self._inputs)
+    def many(self, states: Floats, actions: Any, live: NDArray[np.bool_] | None = None) -> Passage:
+        """In one call. Rows that are not live pass as they are."""
+        batch, as_action = (len(states),), self._actions.as_action
+        nominal = self._actions.as_inputs(actions, batch)
         rows = slice(None) if live is None or live.all() else live
         result = self.filter(states[rows], nominal[rows])
-        executed, status = nominal.copy(), np.full(nominal.shape[:-1], int(Status.UNCHANGED))
+        safe, status = nominal.copy(), np.full(nominal.shape[:-1], int(Status.UNCHANGED))
         correction, stalled = np.zeros(status.shape), np.zeros(status.shape, bool)
-        executed[rows], status[rows], stalled[rows] = result.action, result.status, result.stalled
+        safe[rows], status[rows], stalled[rows] = result.action, result.status, result.stalled
         correction[rows] = _distances(result.action, nominal[rows])
-        return _entries(executed.reshape(-1, *self._shape), status, correction, stalled)
+        return as_action(safe, batch), safe, _entries(as_action(safe, batch), status, correction, stalled)
+
+    def masks(self, states: Floats) -> NDArray[np.bool_]:
+        """For each state and discrete action, whether the filter would let it through."""
+        if not isinstance(self._actions, DiscreteActions):
+            raise TypeError("action_masks() is for Discrete action spaces. For a Box, see filter.rows(state).")
+        choices = self._actions.choices
+        executed = self.filter(states[..., None, :], choices).action
+        return (executed[..., None, :] == choices).all(axis=-1).any(axis=-2)  # type: ignore[no-any-return]
+
+    def watch_one(self, state: Floats, inputs: NDArray[Any], arrived: Floats) -> Info:
+        """The entries of `info` that say how well the model predicted a step."""
+        return self._watch(state, inputs, arrived) if self._watch else {}
+
+    def watch_many(self, states: Floats, inputs: NDArray[Any], arrived: Floats, known: NDArray[np.bool_]) -> Info:
+        """The same for the rows whose arrival is known, with zeros in the others."""
+        if known.all() or not known.any():
+            return self.watch_one(states, inputs, arrived) if known.any() else {}
+        entries = self.watch_one(states[known], inputs[known], arrived[known])
+        for key, values in entries.items():
+            entries[key] = np.zeros(states.shape[:-1], values.dtype)
+            entries[key][known] = values
+        return entries
 
     def penalised(self, reward: Any, entries: dict[str, Any]) -> Any:
         """One reward or a batch, less the penalty. A swarm pays the mean of its agents'."""
@@ -93,15 +135,9 @@ class Gate:
                 return
             reset(fresh)
         raise RuntimeError(
-            f"None of {MAX_REDRAWS} resets gave a recoverable state. Narrow the environment's initial states, "
+            f"None of {MAX_REDRAWS:,} resets gave a recoverable state. Narrow the environment's initial states, "
             "or check the margin and the action bounds with filter.certifies(state)."
         )
-
-    def _checked(self, action: Any, shape: tuple[int, ...]) -> NDArray[Any]:
-        array = np.asarray(action if isinstance(action, np.ndarray) else to_floats(action), self._dtype)
-        if array.shape != shape:
-            raise ValueError(f"The action has shape {array.shape}, but the action space needs {shape}. Reshape it.")
-        return array
 
 
 def _entries(action: Any, status: Any, correction: Any, stalled: Any) -> dict[str, Any]:
@@ -116,26 +152,6 @@ def _entries(action: Any, status: Any, correction: Any, stalled: Any) -> dict[st
 def _distances(executed: NDArray[Any], nominal: NDArray[Any]) -> Any:
     changes = executed - nominal.astype(np.float64)
     return np.sqrt(np.einsum("...i,...i", changes, changes))
-
-
-def fit(filter: SafetyFilter, space: gym.Space[Any]) -> SafetyFilter:
-    """The filter, with the space's bounds inside its QP: an action clipped afterwards is not certified."""
-    system = filter.system
-    if not isinstance(space, spaces.Box) or space.dtype not in (np.float32, np.float64):
-        raise TypeError(f"A filter needs a float32 or float64 Box of actions, but the action space is {space}.")
-    if space.low.size != math.prod(system.action_shape):
-        raise ValueError(
-            f"The system has {' × '.join(map(str, system.action_shape))} input(s), but the action space has shape "
-            f"{space.shape}. Give g one column per action entry."
-        )
-    if (system.low is None and not space.is_bounded("below")) or (
-        system.high is None and not space.is_bounded("above")
-    ):
-        raise ValueError(
-            "The action space is unbounded and the System gives no bounds, so the guard cannot know how hard "
-            "it may brake. Pass the real limits to the System as low= and high= (±inf if there are none)."
-        )
-    return filter.within(space.low.ravel(), space.high.ravel())
 
 
 def refuse_inner_wrapper(name: str) -> ValueError:
@@ -155,11 +171,20 @@ def check_inner_wrappers(env: Any) -> None:
 
 
 def _only(systems: Sequence[AnySystem]) -> AnySystem:
-    if not systems or not all(isinstance(system, AnySystem) for system in systems):
-        raise ValueError(
-            "The environment has no `system` to build a filter from. Describe it with sw.System(f, g, h0, ...) "
-            "and pass sw.DYSFilter(system) in place of a method's name."
-        )
     if len({repr(system) for system in systems}) > 1:
         raise ValueError("The environments have different systems. Wrap each in sw.SafeAction instead.")
     return systems[0]
+
+
+def _reported(guard: bool | None, first_info: Callable[[], Info], dt: Callable[[], Any]) -> System:
+    if guard is None or guard:
+        raise ValueError(
+            "The environment has no `system` to build a filter from. Describe it with sw.System(f, g, h0, ...), "
+            "sw.learn_model or sw.simulated_system, and pass sw.DYSFilter(system) in place of a method's name. If it "
+            "reports its model in info, pass guard=False: that cannot be rolled ahead, so nothing is promised."
+        )
+    if (seconds := dt()) is None:
+        raise ValueError(
+            "The environment has no `dt`. Add it, or build the filter on sw.reported_system(info, dt=...)."
+        )
+    return reported_system(first_info(), dt=seconds)

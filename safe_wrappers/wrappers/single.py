@@ -4,57 +4,28 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
-from .._arrays import Floats
 from ..filters import SafetyFilter
 from ..systems import AnySystem
 from .gate import Gate, check_inner_wrappers
-from .state import StateReader, checked_state, is_nested, not_reset, space_behind_filter, space_with_state
+from .state import StateReader, StateTracker, five_values, space_behind_filter, space_with_state
 
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
-
-
-class _StateTracker:
-    """One environment's state: from `reader`, else from `info["state"]`, else from `env.unwrapped.state`."""
-
-    def __init__(self, env: gym.Env[Any, Any], reader: StateReader | None, shape: tuple[int, ...]) -> None:
-        self._env, self._reader, self._shape = env, reader, shape
-        self._reported: Floats | None = None
-        self._started = False
-        inner = env.observation_space
-        self._nested = is_nested(inner)
-        self.flat_space = spaces.flatten_space(inner) if self._nested else inner  # SB3 refuses nested Dicts
-
-    def note(self, info: dict[str, Any]) -> None:
-        reports = self._reader is None and "state" in info
-        self._started, self._reported = True, checked_state(info["state"], self._shape) if reports else None
-
-    def read(self) -> Floats:
-        if self._reported is not None:
-            return self._reported
-        if not self._started:
-            raise not_reset()
-        state = self._reader(self._env) if self._reader else getattr(self._env.unwrapped, "state", None)
-        return checked_state(state, self._shape)
-
-    def observe(self, observation: Any) -> dict[str, Any]:
-        if self._nested:
-            observation = spaces.flatten(self._env.observation_space, observation)
-        return {"obs": observation, "state": self.read().copy()}
 
 
 class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
     """Filters every action before the environment gets it.
 
     Adds `filter_status` (a `Status`), `filter_correction` (the norm of the change), `filter_stalled` and
-    `executed_action` to each step's `info`, with a row per agent for a `MultiAgentSystem`.
+    `executed_action` to each step's `info`, and `model_error`, `model_mismatch` and `least_margin`
+    for the state that arrived. Each has a row per agent for a `MultiAgentSystem`.
 
     Args:
         env: Wrappers that change or repeat actions belong outside this one.
         filter: "dys", "scaled" or "reciprocal" for a filter on `env.unwrapped.system`, or a `SafetyFilter`.
-        state: Reads the state from `env`. By default it is `info["state"]`, or `env.unwrapped.state`.
+        guard: False gives a method's rows alone, and lets them come from `info` if `env` has no system.
+        state: Reads the state from `env`. By default it is `info["state"]`, `env.unwrapped.state`, or MuJoCo's.
         observe_state: Observe `{"obs": ..., "state": ...}`, as `SafePolicy` needs.
         penalty: Subtract this times the correction from the reward.
         recoverable_starts: Redraw each reset until the guard certifies its state.
@@ -65,6 +36,7 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
         env: gym.Env[Any, Any],
         filter: str | SafetyFilter = "dys",
         *,
+        guard: bool | None = None,
         state: StateReader | None = None,
         observe_state: bool = False,
         penalty: float = 0.0,
@@ -78,6 +50,7 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
         RecordConstructorArgs.__init__(
             self,
             filter=filter,
+            guard=guard,
             state=state,
             observe_state=observe_state,
             penalty=penalty,
@@ -86,9 +59,11 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
         )
         gym.ActionWrapper.__init__(self, env)
         check_inner_wrappers(env)
-        self._gate = Gate(filter, env.action_space, lambda: [getattr(env.unwrapped, "system", None)], penalty)  # type: ignore[list-item]
+        base: Any = env.unwrapped
+        sources = lambda: [getattr(base, "system", None)], lambda: env.reset()[1], lambda: getattr(base, "dt", None)
+        self._gate = Gate(filter, guard, env.action_space, *sources, penalty)
         shape = self.filter.system.state_shape
-        self._state = _StateTracker(env, state, shape)
+        self._state = StateTracker(env, state, shape, self._gate.reports)
         self._observe_state, self._recoverable_starts = observe_state, recoverable_starts
         inner = self._state.flat_space if observe_state else env.observation_space
         self.observation_space = space_behind_filter(inner, shape, observe_state)
@@ -104,7 +79,11 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
 
     def action(self, action: Any) -> Any:
         """What `step` would execute in the present state."""
-        return self._gate.one(self._state.read(), action)["executed_action"]
+        return self._gate.one(self._state.read(), action)[0]
+
+    def action_masks(self) -> Any:
+        """Which discrete actions would pass unchanged in the present state, as MaskablePPO reads it."""
+        return self._gate.masks(self._state.read())
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -120,12 +99,13 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
         return self._state.observe(observation) if self._observe_state else observation, info
 
     def step(self, action: Any) -> Step:
-        entries = self._gate.one(self._state.read(), action)
+        state = self._state.read()
+        executed, inputs, entries = self._gate.one(state, action)
         if self._show:
             self._show(action, entries["filter_status"], entries["filter_stalled"])
-        observation, reward, terminated, truncated, info = _five(self.env.step(entries["executed_action"].copy()))
+        observation, reward, terminated, truncated, info = five_values(self.env.step(executed))
         self._state.note(info)
-        info = info | entries
+        info = {**info, **entries, **self._gate.watch_one(state, inputs, self._state.read())}
         if self._gate.penalty:
             reward = float(self._gate.penalised(float(reward), entries))
             self._gate.charge_agents(info)
@@ -148,9 +128,10 @@ class ObserveState(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         if state is None and isinstance(system := getattr(env.unwrapped, "system", None), AnySystem):
             shape = system.state_shape
         else:
-            _, info = env.reset()
-            shape = np.shape(state(env) if state else info.get("state", getattr(env.unwrapped, "state", [0])))
-        self._state = _StateTracker(env, state, shape)
+            tracker = StateTracker(env, state, None)
+            tracker.note(env.reset()[1])
+            shape = tracker.read().shape
+        self._state = StateTracker(env, state, shape)
         self.observation_space = space_with_state(self._state.flat_space, shape, filtered=False)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -159,15 +140,6 @@ class ObserveState(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         return self._state.observe(observation), info
 
     def step(self, action: Any) -> Step:
-        observation, reward, terminated, truncated, info = _five(self.env.step(action))
+        observation, reward, terminated, truncated, info = five_values(self.env.step(action))
         self._state.note(info)
         return self._state.observe(observation), reward, terminated, truncated, info
-
-
-def _five(step: Step) -> Step:
-    if len(step) != 5:
-        raise ValueError(
-            f"The environment's step returned {len(step)} values, not Gymnasium's five. If one is a cost, move "
-            "it into info first, as safety_gymnasium.wrappers.SafetyGymnasium2Gymnasium does."
-        )
-    return step

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from .._arrays import Floats
 from ..filters import SafetyFilter
+from ..systems.reports import KEYS
 from .gate import Gate, check_inner_wrappers
 from .state import StateReader, checked_state, not_reset, space_behind_filter
 
@@ -29,6 +30,7 @@ class SafeAction(VectorActionWrapper):
         env: VectorEnv[Any, Any, Any],
         filter: str | SafetyFilter = "dys",
         *,
+        guard: bool | None = None,
         state: StateReader | None = None,
         observe_state: bool = False,
         penalty: float = 0.0,
@@ -37,7 +39,13 @@ class SafeAction(VectorActionWrapper):
         super().__init__(env)
         for each in (env, *_inner_envs(env.unwrapped)):
             check_inner_wrappers(each)
-        self._gate = Gate(filter, env.single_action_space, lambda: _attribute(env.unwrapped, "system"), penalty)
+        base = env.unwrapped
+        sources = (
+            lambda: _attribute(base, "system"),
+            lambda: _row(env.reset()[1], 0),
+            lambda: [*_attribute(base, "dt"), None][0],
+        )
+        self._gate = Gate(filter, guard, env.single_action_space, *sources, penalty)
         self._shape = (self.num_envs, *self.filter.system.state_shape)
         self.single_observation_space = space_behind_filter(
             env.single_observation_space, self._shape[1:], observe_state
@@ -57,7 +65,11 @@ class SafeAction(VectorActionWrapper):
 
     def actions(self, actions: Any) -> Any:
         """What `step` would execute in the present states."""
-        return self._gate.many(self._current(), actions, ~self._resetting)["executed_action"]
+        return self._gate.many(self._current(), actions, ~self._resetting)[0]
+
+    def action_masks(self) -> Any:
+        """For each environment, which discrete actions would pass unchanged."""
+        return self._gate.masks(self._current())
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         fresh = np.array((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))  # reset removes it
@@ -69,22 +81,28 @@ class SafeAction(VectorActionWrapper):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
         before, live = self._current(), ~self._resetting
-        entries = self._gate.many(before, actions, live)
-        observations, rewards, terminated, truncated, info = self.env.step(entries["executed_action"].copy())
+        executed, inputs, entries = self._gate.many(before, actions, live)
+        observations, rewards, terminated, truncated, info = self.env.step(executed)
         self._note(info, np.ones_like(live))
         done, fresh = terminated | truncated, ~live
+        restarted = done & (self._mode == AutoresetMode.SAME_STEP)
+        arrived, known = self._arrivals(info, restarted)
+        surprises = self._gate.watch_many(before, inputs, arrived, live & known)
 
         if self._mode == AutoresetMode.NEXT_STEP:
             self._resetting = done
-        elif self._mode == AutoresetMode.SAME_STEP and done.any():
+        elif restarted.any():
             fresh, live = done, ~done
             final = info.setdefault("final_info", {})
             _add(final, entries, done)
+            _add(final, surprises, done & known)
             self._gate.charge_agents(final)
             for i in np.flatnonzero(done) if self._observe_state else ():
-                state = final["state"][i] if "state" in final and self._reader is None else before[i]
-                info["final_obs"][i] = {"obs": info["final_obs"][i], "state": np.array(state, np.float64)}
-        _add(info, entries, live)
+                info["final_obs"][i] = {
+                    "obs": info["final_obs"][i],
+                    "state": (arrived if known[i] else before)[i].copy(),
+                }
+        _add(info, entries | surprises, live)
         if self._gate.penalty:
             rewards = self._gate.penalised(rewards, entries)
             self._gate.charge_agents(info)
@@ -95,16 +113,30 @@ class SafeAction(VectorActionWrapper):
             raise not_reset()
         return checked_state(self._reader(self.env), self._shape) if self._reader else self._states
 
+    def _arrivals(self, info: Info, restarted: Mask) -> tuple[Floats, Mask]:
+        """The states that the step led to, and where they are known: a reset may have overwritten them."""
+        arrived, final = self._current(), info.get("final_info", {})
+        if restarted.any() and "state" in final and not (self._reader or self._gate.reports):
+            return np.where(restarted, final["state"].T, arrived.T).T, np.ones_like(restarted)
+        return arrived, ~restarted
+
     def _note(self, info: Info, rows: Mask) -> None:
         """Take in the states of the environments that have just moved."""
-        if self._reader:
+        if reports := self._gate.reports:
+            states: Any = np.full(self._shape, np.nan) if self._states is None else self._states.copy()
+            states[rows] = [reports.state(_row(info, i)) for i in np.flatnonzero(rows).tolist()]
+        elif self._reader:
             states = self._reader(self.env)
         elif "state" in info and info.get("_state", rows)[rows].all():  # rows that report nothing hold zeros
             states = checked_state(info["state"], self._shape)
             states = np.where(rows, states.T, np.nan if self._states is None else self._states.T).T
         else:
             base = self.env.unwrapped
-            states = (_attribute(base, "state") or None) if hasattr(base, "call") else None
+            states = (
+                (_attribute(base, "state") or _attribute(base, "state_vector") or None)
+                if hasattr(base, "call")
+                else None
+            )
         self._states = checked_state(states, self._shape)
 
     def _redraw(self, observations: Any, info: Info, fresh: Mask, options: Info) -> Any:
@@ -132,6 +164,10 @@ def _add(info: Info, entries: Info, rows: Mask) -> None:
     for key, values in entries.items():
         info[key], info[f"_{key}"] = values.copy(), rows.copy()
         info[key][~rows] = 0
+
+
+def _row(info: Info, i: int) -> Info:
+    return {key: info[key][i] for key in KEYS if key in info and info[f"_{key}"][i]}
 
 
 def _merge(info: Info, reported: Info, rows: Mask) -> None:

@@ -65,7 +65,7 @@ class CompiledBackend(Backend):
         values = self.parameters.values[: self.symbols.numel()]
         return np.array(graph.map(len(tables[0]))(values, *(table.T for table in tables))).T
 
-    def _trace_formula(self, formula: Formula, entries: int) -> tuple[SX, SX]:
+    def trace(self, formula: Formula, entries: int) -> tuple[SX, SX]:
         tracer = Tracer(self.parameters.capture)  # a formula may have tensors of its own, such as learnable gains
 
         def replay(name: str, *arguments: Tensor) -> Tensor:
@@ -87,14 +87,14 @@ class CompiledBackend(Backend):
         return row, tracer.trace(partial(formula, model), (row, torch.zeros(entries)))
 
     def sample(self, formula: Formula, table: Floats) -> Floats:
-        row, result = self._trace_formula(formula, table.shape[1])
+        row, result = self.trace(formula, table.shape[1])
         used = ca.sparsify(result).row()  # Jacobians are mostly zeros, which CasADi is slow to hand over
         values = np.zeros((len(table), result.numel()))
         values[:, used] = self._evaluate(ca.Function("sample", [self.symbols, row], [result[used, 0]]), table)
         return values
 
     def _build(self, formula: Formula, entries: int, repeats: bool, wide: bool) -> Routine:
-        return _CompiledRoutine(self, *self._trace_formula(formula, entries), repeats, wide)
+        return CompiledRoutine(self, *self.trace(formula, entries), repeats, wide)
 
     def refresh(self) -> bool:
         return self.parameters.refresh()
@@ -106,15 +106,19 @@ class CompiledBackend(Backend):
         return bool(self.parameters.trainable())
 
 
-class _CompiledRoutine(Routine):
+class CompiledRoutine(Routine):
     backend: CompiledBackend
 
-    def __init__(self, backend: CompiledBackend, row: SX, result: SX, repeats: bool = False, wide: bool = False) -> None:
+    def __init__(
+        self, backend: CompiledBackend, row: SX, result: SX, repeats: bool = False, wide: bool = False
+    ) -> None:
         self.backend, self.repeats, self.width = backend, repeats, result.numel()
         self._row, self._result = row, ca.cse(result)
         self._symbols = backend.parameters.symbols()
         backend.refresh()
-        self._code = MachineCode(ca.Function("routine", [self._symbols, row], [ca.densify(self._result)]), repeats, wide)
+        self._code = MachineCode(
+            ca.Function("routine", [self._symbols, row], [ca.densify(self._result)]), repeats, wide
+        )
         self.handle = (self._code.address, backend.parameters.values.ctypes.data)
 
     def differentiable(self, table: Tensor) -> Tensor:
@@ -123,16 +127,16 @@ class _CompiledRoutine(Routine):
         return result
 
     @cached_property
-    def transposed(self) -> "_CompiledRoutine":
+    def transposed(self) -> "CompiledRoutine":
         """(row, gradient of the result) → (gradient of the row, gradient of the parameters)."""
         incoming = ca.SX.sym("incoming", self.width)
         gradients = ca.jtimes(self._result, ca.vertcat(self._row, self._symbols), incoming, True)
-        return _CompiledRoutine(self.backend, ca.vertcat(self._row, incoming), gradients)
+        return CompiledRoutine(self.backend, ca.vertcat(self._row, incoming), gradients)
 
 
 class _Apply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, routine: _CompiledRoutine, spans: list[slice], table: Tensor, *trainable: Tensor) -> Tensor:
+    def forward(ctx: Any, routine: CompiledRoutine, spans: list[slice], table: Tensor, *trainable: Tensor) -> Tensor:
         ctx.routine, ctx.spans = routine, spans
         ctx.save_for_backward(table, *trainable)  # so that torch objects if they change before the backward pass
         return torch.from_numpy(routine(to_floats(table)))

@@ -34,7 +34,9 @@ def run_in_lanes(builder: Any, function: Any, parameters: Any, table: Any, count
 
     def worthwhile(verdicts: Any) -> Any:
         mask = builder.bitcast(running(verdicts), ir.IntType(LANES))
-        return builder.icmp_unsigned(">=", call(builder, f"llvm.ctpop.i{LANES}", mask.type, mask), mask.type(WORTHWHILE))
+        return builder.icmp_unsigned(
+            ">=", call(builder, f"llvm.ctpop.i{LANES}", mask.type, mask), mask.type(WORTHWHILE)
+        )
 
     def read(argument: int, position: int) -> Any:
         if argument:
@@ -43,7 +45,9 @@ def run_in_lanes(builder: Any, function: Any, parameters: Any, table: Any, count
         return _shuffle(builder, value, value, [0] * LANES)
 
     builder.position_at_end(look)
-    builder.cbranch(worthwhile(_transposed(builder, [builder.load(at(r, 0), align=8) for r in range(LANES)])[0]), load, tail)
+    builder.cbranch(
+        worthwhile(_transposed(builder, [builder.load(at(r, 0), align=8) for r in range(LANES)])[0]), load, tail
+    )
 
     builder.position_at_end(load)
     for start in starts:
