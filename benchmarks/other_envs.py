@@ -1,4 +1,4 @@
-"""Violations and return on five Gymnasium environments, with and without the filter: `python benchmarks/other_envs.py`."""
+"""Violations and return on five Gymnasium environments, filtered and not: `python benchmarks/other_envs.py`."""
 
 import sys
 

@@ -29,8 +29,18 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     run(sys.executable, "-c", code, cwd=tmp_path)
 
 
-def test_the_pendulum_example_stays_within_its_limit():
-    assert 0.2 < float(re.search(r"([\d.]+) rad", run(sys.executable, ROOT / "examples/own_system.py"))[1]) <= 0.3
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("pendulum", r"angle: (0\.2[4-9]|0\.3000)"),
+        ("mountain_car", r"flag: True. Leftmost -1\.0\d+, fastest 0\.0(4|500)"),
+        ("cart_pole", "up for 500 steps"),
+        ("simulators", r"Reacher-v5: least margin 0.*\n.*least margin 0"),
+        ("learned_model", "The model is good enough"),
+    ],
+)
+def test_an_example_shows_what_it_says(name, pattern):
+    assert re.search(pattern, run(sys.executable, ROOT / f"examples/{name}.py"))
 
 
 def test_the_readme_picture_can_be_made(tmp_path):

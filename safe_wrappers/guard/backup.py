@@ -44,9 +44,9 @@ class Backup:
         return backend.once(structure, design)
 
     def __call__(self, model: Model, x: Tensor, authority: Tensor, lookahead: Tensor, straight: Tensor) -> Tensor:
-        action = self.smooth(model, x, authority, lookahead, straight)
         if not model.choices:
-            return action
+            return self.smooth(model, x, authority, lookahead, straight)
+        action = self.smooth(model, x, 3 * authority, lookahead, straight)  # or the lean would outweigh a full brake
         if not model.backup and not self.regulator:
             action = action + _lean(model, x)
         choices = torch.tensor(model.choices)

@@ -51,12 +51,13 @@ def check_system(
     if not isinstance(flt.system, System) or flt.system.reports:
         raise TypeError("check_system needs the System of one agent, with its own f and g.")
     safe, probe = SafeAction(env, flt, state=state, recoverable_starts=True), Probe(env, state, seed)
-    starts = float(safe.filter.certifies(np.array([probe.reset() for _ in range(100)])).mean())
     error, margin, uncertified, left = 0.0, np.inf, 0, 0
     with warnings.catch_warnings():
         warnings.simplefilter("error", ModelMismatchWarning)
         warnings.simplefilter("ignore", UnsafeStateWarning)
         try:
+            safe.reset()
+            starts = float(safe.filter.certifies(np.array([probe.reset() for _ in range(100)])).mean())
             for step in range(steps):
                 if not left:
                     safe.reset()

@@ -12,7 +12,7 @@ import gymnasium as gym
 from gymnasium import spaces
 
 from ..filters import SafetyFilter, make_filter
-from ..modelling import LearnedModel, learn_model, simulated_system
+from ..modelling import LearnedModel, check_system, learn_model, simulated_system
 from ..systems import AnySystem, System
 from ..wrappers import SafeAction
 from ..wrappers.state import StateReader, StateTracker
@@ -48,6 +48,8 @@ class Task:
                     "--margin module:function."
                 )
             self.system: AnySystem = system
+            if settings.is_foreign and not folder and isinstance(system, System):
+                check_system(env, system, state=self.state, steps=500)  # now, not a long way into the run
 
     def filter(self, method: str) -> SafetyFilter:
         return make_filter(method, self.system, guard=self.settings.guard)

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from .._arrays import Floats, to_floats
+from .._arrays import DOUBLE, Floats, to_floats
 from ..systems.reports import Reports
 
 StateReader: TypeAlias = Callable[[Any], Any]
@@ -108,7 +108,10 @@ class StateTracker:
             return self._reported
         if not self._started:
             raise not_reset()
-        return checked_state(self._reader(self._env) if self._reader else default_state(self._base), self._shape)
+        state = self._reader(self._env) if self._reader else default_state(self._base)
+        if type(state) is np.ndarray and state.shape == self._shape:  # as most are, at a fraction of the cost
+            return state.astype(DOUBLE)
+        return checked_state(state, self._shape)
 
     def observe(self, observation: Any) -> dict[str, Any]:
         if self._nested:
