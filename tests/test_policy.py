@@ -63,6 +63,7 @@ def test_learning_escapes_a_state_dependent_cap():
     class Capped(Line):
         def step(self, action):
             self.received.append(float(action[0]))
+            self.state = self.state + 0.1 * float(action[0])
             return np.zeros(1, np.float32), -((float(action[0]) - 0.1) ** 2), True, False, self.info()
 
     flt = sw.DYSFilter(integrator(lambda x: 100 - x, low=0, high=lambda x: x))

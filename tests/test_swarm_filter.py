@@ -306,3 +306,12 @@ def test_bad_input_is_refused():
         flt(np.full((3, 4), np.nan), np.zeros((3, 2)))
     with pytest.raises(ValueError, match="action is NaN"):
         flt(on_a_grid(3, 1.0), np.full((3, 2), np.nan))
+
+
+@both_methods
+def test_agents_with_no_action_bounds_rush_at_each_other_in_vain(method):
+    flt, states, least = method(sw.MultiAgentSystem(point_mass(low=None, high=None), apart, 30)), on_a_grid(30, 2.0), 9
+    for _ in range(100):
+        states, distances = coast(states, flt(states, 4 * seek(states, 0.0, speed=30.0)).action)
+        least = min(least, distances.min())
+    assert CONTACT <= least < 1.2 * CONTACT

@@ -90,8 +90,10 @@ def test_other_mistakes_are_named():
         sw.SafeAction(Line(), wall_filter()).step(PUSH[0])
     with pytest.raises(ValueError, match="unbounded"):
         sw.SafeAction(Line(limit=np.inf), sw.DYSFilter(integrator(lambda x: 1 - x, low=None)))
+    switches = Line()
+    switches.action_space = gym.spaces.MultiBinary(1)
     with pytest.raises(TypeError, match="Box"):
-        sw.SafeAction(gym.make("CartPole-v1"), wall_filter())
+        sw.SafeAction(switches, wall_filter())
     with pytest.raises(ValueError, match="no `system`"):
         sw.SafeAction(Line())
     with pytest.raises(ValueError, match="Unknown filter"):
@@ -230,7 +232,7 @@ def test_resets_are_redrawn_until_they_are_recoverable():
     assert envs.step(0 * PUSH)[0].ravel().tolist() == [0.25, -1]
     assert envs.step(PUSH)[3][0]["executed_action"] == 0.75
 
-    with pytest.raises(RuntimeError, match="None of 100 resets"):
+    with pytest.raises(RuntimeError, match="None of 1,000 resets"):
         sw.SafeAction(Line([2.0]), **options).reset()
 
 

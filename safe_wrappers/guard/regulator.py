@@ -151,12 +151,17 @@ def _equilibrium(backend: Backend, structure: Structure, named: Floats | None) -
         [starts, (np.maximum(low, np.minimum(high, 0) - 1) + np.minimum(high, np.maximum(low, 0) + 1)) / 2]
     )
     unknown = np.r_[moving & (named is None), np.ones(model.m, bool)]
+    trust = np.r_[np.ones(model.n), np.nan_to_num(high - low, posinf=1e3).max(axis=0)][
+        unknown
+    ]  # or a simulator may blow up
     with np.errstate(all="ignore"):
         for _ in range(NEWTON_STEPS):
             travel, slopes = (
                 np.nan_to_num(part[:, moving], posinf=0, neginf=0) for part in _linearise(backend, points)
             )
-            points[:, unknown] -= (np.linalg.pinv(slopes[..., unknown], 1e-8) @ travel[..., None])[..., 0]
+            change = (np.linalg.pinv(slopes[..., unknown], 1e-8) @ travel[..., None])[..., 0]
+            change /= np.abs(change / trust).max(axis=1, keepdims=True).clip(min=1)
+            points[:, unknown] -= change
 
     states, actions = np.split(points, [model.n], axis=1)
     low, high, margins = np.split(backend.sample(_limits, states), [model.m, 2 * model.m], axis=1)

@@ -144,7 +144,8 @@ def _enclose(swarm: Swarm, i: int) -> None:
     for t in range(len(trail)):
         squares = max(squares, distance_squared(ball, trail[t]))
     radius = math.sqrt(squares) + note[STRIDE] / 2
-    radius = radius if radius < math.inf else 0.0  # a lost agent's plan may have diverged
+    if not radius < math.inf:  # the plan has diverged, and nobody can keep clear of it
+        radius, note[UNSAFE] = 0.0, 1.0
     if ball[RADIUS] < radius + note[REACH]:
         ball[RADIUS], note[GROWN] = SPARE * radius + note[REACH], 1.0
 

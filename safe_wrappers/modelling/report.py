@@ -54,7 +54,7 @@ class ModelReport:
         if self.faults:
             verdict = (
                 f"The model is NOT good enough to filter with: {', and '.join(self.faults)}. Check that the state is "
-                "complete and has no entry that wraps or jumps, or write the physics down with sw.System."
+                "complete and has no entry that wraps or jumps, as at an impact. Or use sw.System or simulated_system."
             )
         return (
             f"{verdict}\n"

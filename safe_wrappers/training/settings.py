@@ -93,7 +93,7 @@ class Settings:
             name, choices = each.name, each.metadata.get("choices")
             if getattr(self, name) is None:
                 setattr(self, name, derived.get(name))
-            if (value := getattr(self, name)) is None:
+            if (value := getattr(self, name)) is None and each.default is None:
                 continue
             if type(value) is not each.type and (type(value), each.type) != (int, float):
                 raise RunError(f"{flag(name)} must be of type {getattr(each.type, '__name__', '')}, not {value!r}.")
