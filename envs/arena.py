@@ -91,6 +91,23 @@ class Arena:
         seen = torch.cat(parts).clamp(-1, 1)
         return torch.cat([seen, torch.zeros(self.observation_size - len(seen))])
 
+    def demonstrate(self, states: NDArray[np.float64]) -> NDArray[np.float64]:
+        """A plain controller's actions: head for the goal at 1 m/s, round the discs and blind to other robots."""
+        points = states[..., : self.goal.stop].copy().view(complex)
+        here, wanted = points[..., :1], points[..., -1:] - points[..., :1]
+        wanted /= np.maximum(np.abs(wanted), 1)
+        discs = states[..., self.obstacles].reshape(*states.shape[:-1], -1, 3)
+        offsets = discs[..., 0] + 1j * discs[..., 1] - here
+        towards = offsets / np.abs(offsets)
+        relative, nearness = (
+            wanted / towards,
+            np.exp(-1.5 * (np.abs(offsets) - discs[..., 2] - ROBOT_RADIUS).clip(min=0)),
+        )
+        turns = nearness * relative.real.clip(min=0) * towards * (1j * np.where(relative.imag > 0, 1, -1) - 1)
+        velocities = (wanted + turns.sum(axis=-1, keepdims=True)).view(float)
+        actions: NDArray[np.float64] = self.robot.steer(states, velocities).clip(-1, 1)
+        return actions
+
     def draw_layouts(self, random: np.random.Generator, count: int) -> NDArray[np.float64]:
         """Up to `count` starts at rest, across the arena from their goals, with an obstacle in between."""
         angles = (

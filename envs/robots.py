@@ -1,8 +1,9 @@
 """The robots' dynamics, stated here and nowhere else. A body starts with x and y."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,9 @@ class Robot(Protocol):
     def at_rest(self, heading: float) -> tuple[float, ...]:
         """The body's entries after x and y, at the start of an episode."""
 
+    def steer(self, bodies: Any, velocities: Any) -> Any:
+        """For NumPy batches, the action of a plain controller that tracks a velocity. It may pass the bounds."""
+
 
 @dataclass(frozen=True)
 class PointMass:
@@ -48,6 +52,9 @@ class PointMass:
 
     def at_rest(self, heading: float) -> tuple[float, ...]:
         return 0.0, 0.0
+
+    def steer(self, bodies: Any, velocities: Any) -> Any:
+        return 2 * (velocities - bodies[..., 2:4])
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,10 @@ class Unicycle:
 
     def at_rest(self, heading: float) -> tuple[float, ...]:
         return heading, 0.0
+
+    def steer(self, bodies: Any, velocities: Any) -> Any:
+        wanted = (velocities[..., 0] + 1j * velocities[..., 1]) * np.exp(-1j * bodies[..., 2])
+        return 2 * np.stack([wanted.real.clip(min=0) - bodies[..., 3], np.angle(wanted)], axis=-1)
 
 
 @dataclass(frozen=True)
@@ -98,6 +109,12 @@ class Quadrotor:
 
     def at_rest(self, heading: float) -> tuple[float, ...]:
         return 0.0, 0.0, 0.0, 0.0
+
+    def steer(self, bodies: Any, velocities: Any) -> Any:
+        push, tilt = PointMass().steer(bodies, velocities) + np.array([0, GRAVITY]), bodies[..., 4]
+        thrust = (push[..., 1] * np.cos(tilt) - push[..., 0] * np.sin(tilt)) / GRAVITY - 1
+        spin = (64 * (np.arctan2(-push[..., 0], push[..., 1]) - tilt) - 14 * bodies[..., 5]) / (2 * SPIN)
+        return np.stack([thrust - spin, thrust + spin], axis=-1)
 
     def _up(self, body: Tensor) -> Tensor:
         return torch.stack([-body[4].sin(), body[4].cos()])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from safe_wrappers.systems import AnySystem, Model
+from safe_wrappers.systems.integrator import one_step
 from safe_wrappers.systems.model import finite_or
 
 from .arena import Arena, system_of
@@ -34,6 +35,18 @@ class _Report:
         for function in (model.h0, model.drift_rate(model.h0)) if self.gradients else ():
             parts.append(finite_or(model.jacobian(function, x)[:, self.arena.body], 0.0).reshape(-1))
         return torch.cat(parts)
+
+
+@dataclass(frozen=True)
+class _Smooth:
+    """From (state, action) to the next state, the metres gained on the goal, and the robot's next observation."""
+
+    arena: Arena
+
+    def __call__(self, model: Model, row: Tensor) -> Tensor:
+        after, goal = one_step(model, row), row[self.arena.goal]
+        gained = (goal - row[:2]).norm() - (goal - after[:2]).norm()
+        return torch.cat([after, gained[None], self.arena.observe(after)])
 
 
 class Simulation:
@@ -100,6 +113,12 @@ class Simulation:
             gradients = model[:, 3 * n + k :].reshape(len(model), 2, k, -1)
             info["grad_h0"], info["grad_Lf_h0"] = gradients[:, 0], gradients[:, 1]
         return values[..., :size].astype(np.float32), info
+
+    def differentiate(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        table, n = torch.cat([states, actions.to(states)], dim=-1), self.arena.state_dim
+        routine = system_of(self.arena, self.dt).backend().routine(_Smooth(self.arena), n + 2)
+        results = routine.differentiable(table.flatten(0, -2)).view(*states.shape[:-1], -1)
+        return results[..., :n], results[..., n], results[..., n + 1 :]
 
     def view(self, window: bool) -> "Canvas":
         from .drawing import ArenaView

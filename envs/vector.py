@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
+from torch import Tensor
 
 from .arena import ROBOT_RADIUS, Arena
 from .moment import Moment
@@ -80,6 +81,14 @@ class RobotVectorEnv(VectorEnv[Any, Any, Any]):
             self._restart(done)
         observations, info = self._report(np.ones(self.num_envs, bool))
         return observations, rewards, terminated, truncated, info | final
+
+    def demonstrate(self) -> NDArray[np.float64]:
+        """The actions of a plain controller that heads for the goal. It is safe only behind a filter."""
+        return self.arena.demonstrate(self.state)
+
+    def differentiate(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The next states, the smooth part of the rewards, and what each robot then observes of itself."""
+        return self._simulation.differentiate(states, actions)
 
     def render(self) -> tuple[Any, ...] | None:
         if self.render_mode is None:

@@ -1,4 +1,4 @@
-"""`safe-wrappers train` and `safe-wrappers eval`."""
+"""`safe-wrappers train`, `eval` and `sweep`."""
 
 import argparse
 import json
@@ -28,14 +28,22 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="safe-wrappers", description="Reinforcement learning behind a safety filter.")
-    commands = parser.add_subparsers(required=True, metavar="{train,eval}")
+    commands = parser.add_subparsers(required=True, metavar="{train,eval,sweep}")
 
     train = commands.add_parser("train", help="train an agent", description="Train an agent behind a safety filter.")
     train.set_defaults(command=_train)
+    sweep = commands.add_parser("sweep", help="train over seeds and settings", description="Run again to resume.")
+    sweep.set_defaults(command=_sweep)
+    sweep.add_argument("folder", type=Path, metavar="DIR", help="gets a folder per run, and results.csv")
+    sweep.add_argument("--vary", action="append", default=[], metavar="SETTING=A,B", help="may be given several times")
+    sweep.add_argument("--seeds", type=int, default=3, help="how many, counting from --seed (default: 3)")
+    sweep.add_argument("--workers", type=int, help="runs at a time (default: one per core)")
+    sweep.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster, whose nodes must share DIR")
     for field in fields(Settings):
         option: dict[str, Any] = {**field.metadata, "default": argparse.SUPPRESS}
         option["help"] += "" if field.default is None else f" (default: {field.default})"
-        train.add_argument(flag(field.name), **option)
+        for command in (train, sweep):
+            command.add_argument(flag(field.name), **option)
     train.add_argument("--out", type=Path, metavar="DIR", help="a new folder for the run (default: one under runs/)")
     train.add_argument(
         "--resume", type=Path, nargs="?", const=True, metavar="DIR", help="go on with the run in DIR, or in --out"
@@ -73,6 +81,23 @@ def _train(out: Path | None, resume: Path | bool | None, **given: Any) -> None:
             raise RunError("Name one run to go on with: --resume DIR.")
         run, results = resume_run(folders.pop(), given)
     print(f"{as_table(results)}\nThe agent and its pictures are in {run.folder}")
+
+
+def _sweep(folder: Path, vary: list[str], seeds: int, workers: int | None, ray: str | None, **given: Any) -> None:
+    from .training.sweep import parse_values, sweep
+
+    first = given.pop("seed", 0)
+    varied: dict[str, Any] = dict(map(parse_values, vary))
+    if len(varied) < len(vary) or varied.keys() & given.keys():
+        raise RunError("Give each setting once: as its own flag, or in one --vary with all its values.")
+    varied.setdefault("seed", range(first, first + seeds))
+    rows = sweep(folder, varied, given, workers=workers, ray=ray)
+    for row in rows:
+        outcome = row.get("error") or f"success {row['success_rate']:.1%}, {row['violations']:,} violations"
+        print(f"{row['folder']}: {outcome}")
+    if failed := sum("error" in row for row in rows):
+        raise RunError(f"{failed} of {len(rows)} runs failed. The rest are in {folder}; the same command tries again.")
+    print(f"The results are in {folder / 'results.csv'}")
 
 
 def _evaluate(

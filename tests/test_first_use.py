@@ -37,10 +37,24 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
         ("cart_pole", "up for 500 steps"),
         ("simulators", r"Reacher-v5: least margin 0.*\n.*least margin 0"),
         ("learned_model", "The model is good enough"),
+        ("neural_ode", r"margin -0\.[23].*\n.*margin (\+|-0\.00)"),
+        ("model_based", r"at 0\.3[3-9].*\n.*at 0\.2[0-9]"),
+        ("differentiable_mpc", r"cost [4-9]\d\..*margin \+.*\n.*cost [1-3]\d\..*margin \+"),
+        ("learn_gains", "0.50 and 2.00|2.00 and 0.50"),
+        ("temperature", "Peak 24.0 A, then 11.8 A, at up to (89.9|90.0)"),
     ],
 )
 def test_an_example_shows_what_it_says(name, pattern):
     assert re.search(pattern, run(sys.executable, ROOT / f"examples/{name}.py"))
+
+
+@pytest.mark.parametrize("name", ["hardnet", "cbf_rl"])
+def test_an_experiment_writes_its_table_and_its_plot(name, tmp_path):
+    table = run(sys.executable, ROOT / f"experiments/{name}.py", "--quick", "--seeds", "1", "--out", tmp_path)
+    assert (tmp_path / f"{name}.md").read_text() in table
+    assert "| 0 |" in table.splitlines()[2]  # violations
+    assert Image.open(tmp_path / f"{name}.png").width > 900
+    assert name != "hardnet" or "| 948.3 |" in table  # the paper's own figure for its baseline
 
 
 def test_the_readme_picture_can_be_made(tmp_path):

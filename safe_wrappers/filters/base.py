@@ -158,6 +158,18 @@ class SafetyFilter:
 
         return SparseRows(shaped(A.values), shaped(A.columns)) if type(A) is SparseRows else shaped(A), shaped(b)
 
+    def barrier_loss(self, state: Values, action: Tensor) -> Tensor:
+        """(...), the sum of max(0, A u − b)² over the rows: the barrier as a loss, with all the gradients of `rows`."""
+        self._flatten(state, action)
+        A, b = self.rows(state if isinstance(state, Tensor) else torch.tensor(to_floats(state)))
+        if type(A) is SparseRows:
+            inputs = action.flatten(-2).expand(*b.shape[:-1], -1).gather(-1, A.columns.flatten(-2))
+            products = A.values * inputs.view(A.values.shape)
+        else:
+            products = A * action[..., None, :]
+        losses: Tensor = (products.sum(dim=-1) - b).relu().square().sum(dim=-1)
+        return losses
+
     def within(self, low: Floats, high: Floats) -> Self:
         """This filter with its actions kept inside a box as well; itself, if they already are."""
         system = self._system.within(low, high)

@@ -110,11 +110,11 @@ METHODS: dict[str, Callable[..., SafetyFilter]] = {
 }
 
 
-def make_filter(method: str, system: AnySystem, *, guard: bool = True) -> SafetyFilter:
+def make_filter(method: str, system: AnySystem, *, guard: bool = True, solver: DYS = _DEFAULT_SOLVER) -> SafetyFilter:
     """A method's filter by name, with its default gains."""
     if method not in METHODS:
         raise ValueError(f"Unknown filter {method!r}. Pass one of {', '.join(map(repr, METHODS))}, or a SafetyFilter.")
-    return METHODS[method](system, guard=guard)
+    return METHODS[method](system, guard=guard, solver=solver)
 
 
 def _checked(system: AnySystem, guard: bool) -> AnySystem:

@@ -32,7 +32,7 @@ class SafetyLogger(BaseCallback):
             return np.array([info.get(key, 0) for info in infos]).ravel()
 
         self.violations += int(np.count_nonzero(gathered("cost") > 0))
-        self._statuses += np.bincount(gathered("filter_status"), minlength=len(Status))
+        self._statuses += np.bincount(gathered("filter_status").astype(int), minlength=len(Status))
         self._stalled += int(np.count_nonzero(gathered("filter_stalled")))
         return True
 

@@ -28,6 +28,8 @@ class SafePolicy(SharedPolicy):
         filter: Usually `env.filter`. Its learnable gains are trained with the policy; its model is not.
         correction_weight: Weight of an extra loss, the mean squared correction, that pulls the network's
             own output towards the projected one. Without it, a corrected direction gets no gradient.
+        barrier_weight: Weight of another, the mean of `filter.barrier_loss` on the network's own output.
+        project: Whether the mean goes through the projection in training. `predict` filters either way.
     """
 
     observation_space: spaces.Dict
@@ -40,6 +42,8 @@ class SafePolicy(SharedPolicy):
         *,
         filter: SafetyFilter,
         correction_weight: float = 0.1,
+        barrier_weight: float = 0.0,
+        project: bool = True,
         **kwargs: Any,
     ) -> None:
         if not isinstance(filter, SafetyFilter):
@@ -54,8 +58,10 @@ class SafePolicy(SharedPolicy):
             raise ValueError(
                 "With squash_output=True the mean is not in action units, so it cannot be filtered. Leave it off."
             )
-        if not 0 <= correction_weight < math.inf:
-            raise ValueError(f"correction_weight must be finite and at least zero, but is {correction_weight}.")
+        for name, weight in (("correction_weight", correction_weight), ("barrier_weight", barrier_weight)):
+            if not 0 <= weight < math.inf:
+                raise ValueError(f"{name} must be finite and at least zero, but is {weight}.")
+        self.barrier_weight, self.project = barrier_weight, project
         self.filter, self.correction_weight = fit(filter, action_space), correction_weight
         self._correction = torch.zeros(1, 1)
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
@@ -73,14 +79,31 @@ class SafePolicy(SharedPolicy):
 
     def forward(self, obs: Any, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the raw sample with its own log-probability, as PPO needs; the wrapper filters it."""
+        self._warn_if_unfiltered()
+        return super().forward(obs, deterministic)
+
+    def _warn_if_unfiltered(self) -> None:
         if isinstance(self.observation_space, UnfilteredSpace):
             warnings.warn(
-                "This policy was built on an environment with no filter, where the actions that it samples "
+                "This policy was built on an environment with no filter, where the actions that it takes "
                 "in training are not certified. Train on sw.SafeAction(env, observe_state=True).",
                 UnsafeStateWarning,
                 stacklevel=1,
             )
-        return super().forward(obs, deterministic)
+
+    def act(self, obs: Any, *, guarded: bool) -> tuple[Tensor, Tensor, Tensor]:
+        if guarded:
+            self._warn_if_unfiltered()
+        raw, action, extra = super().act(obs, guarded=guarded)
+        state, inputs = _state(obs), raw.view(-1, *self.filter.system.action_shape)
+        if self.project:
+            action = (self.filter(state, inputs).action if guarded else self.filter.project(state, inputs)).view_as(raw)
+            extra = self.correction_weight * (inputs - action.view_as(inputs).detach()).square().sum(dim=-1).mean()
+        return raw, action, extra + self._barrier_loss(state, inputs) if self.barrier_weight else extra
+
+    def _barrier_loss(self, state: Tensor, raw: Tensor) -> Tensor:
+        each = self.filter.barrier_loss(state, raw.view(-1, *self.filter.system.action_shape))
+        return self.barrier_weight * each.mean().to(raw) / max(self._agents, 1)
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
         if deterministic:
@@ -98,19 +121,24 @@ class SafePolicy(SharedPolicy):
         self.filter = self.filter.with_agents(agents)
 
     def _mean(self, obs: Any, raw: Tensor, learning: bool) -> Tensor:
-        if self._agents:
+        mean = raw
+        if self.project and self._agents:
             mean = self.filter.project(_state(obs), raw.view(-1, self._agents, raw.shape[1])).flatten(0, 1)
-        else:
+        elif self.project:
             mean = self.filter.project(_state(obs), raw)
         if learning and raw.requires_grad:
-            correction = self._correction = raw.detach() - mean.detach()
             # PPO and A2C have no place for another loss, so its gradient joins theirs at the network's output.
-            pull = 2 * self.correction_weight / len(raw)
-            raw.register_hook(lambda gradient: gradient.add(correction, alpha=pull))
+            self._correction = raw.detach() - mean.detach()
+            pull = 2 * self.correction_weight / len(raw) * self._correction
+            if self.barrier_weight:
+                alone = raw.detach().requires_grad_()
+                pull += torch.autograd.grad(self._barrier_loss(_state(obs), alone), alone)[0]
+            raw.register_hook(lambda gradient: gradient + pull)
         return mean
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = {"filter": self.filter, "correction_weight": self.correction_weight}
+        own |= {"barrier_weight": self.barrier_weight, "project": self.project}
         return super()._get_constructor_parameters() | own
 
     def get_extra_state(self) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class SharedPolicy(ActorCriticPolicy):
     """
 
     action_space: spaces.Box
+    correction_weight = 0.1  # without it, a mean past its bounds would get no gradient
 
     def __init__(
         self,
@@ -79,11 +80,22 @@ class SharedPolicy(ActorCriticPolicy):
         means = self.action_net(self._actor_latent(obs)).cpu().numpy().reshape(-1, *box.shape)
         return np.clip(means if batched else means[0], box.low, box.high)
 
+    def act(self, obs: Any, *, guarded: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """For trainers that differentiate it: the network's mean, the action that comes of it, and an extra loss.
+
+        `guarded` asks for the action as it would run, with gradients to the state.
+        """
+        raw = self.action_net(self._actor_latent(obs)).view(-1, *self.action_space.shape)
+        action = raw.clamp(
+            *(torch.as_tensor(bound).to(raw) for bound in (self.action_space.low, self.action_space.high))
+        )
+        return raw, action, self.correction_weight * (raw - action.detach()).square().sum(dim=-1).mean()
+
     def _count_agents(self, action_space: spaces.Space[Any]) -> int:
         """Zero if the spaces have no row per agent."""
-        if not isinstance(action_space, spaces.Box) or len(action_space.shape) != 2:
-            raise ValueError(f"SharedPolicy needs a Box with a row of actions per agent, but got {action_space}.")
-        return action_space.shape[0]
+        if not isinstance(action_space, spaces.Box):
+            raise ValueError(f"SharedPolicy needs a Box of actions, but got {action_space}.")
+        return action_space.shape[0] if len(action_space.shape) == 2 else 0
 
     def _resize(self, agents: int) -> None:
         self._agents, self._resized = agents, {}

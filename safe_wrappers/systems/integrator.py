@@ -57,6 +57,12 @@ def next_piece(elapsed: Tensor, piece: Tensor, retry: Tensor) -> tuple[Tensor, T
     return done, torch.where(retry, piece / 2, torch.where(done == 1, 1.0, grown))
 
 
+def one_step(model: Model, row: Tensor) -> Tensor:
+    """From (state, action) to the next state, in one piece and so with derivatives."""
+    x, u = row[: model.n], row[model.n :]
+    return model.step(x, u) if model.step else flow(model, x, u, torch.tensor(model.dt)).end
+
+
 def advance(model: Model, row: Tensor) -> Tensor:
     """A repeating formula that takes (finished, elapsed, piece, action, state) through one step."""
     elapsed, piece, u, x = row[1], row[2], row[3 : 3 + model.m], row[3 + model.m :]

@@ -19,6 +19,7 @@ from .backend import Backend
 from .checks import build_model, check_derivatives, check_duration, checked_equilibrium
 from .compiler import CompiledBackend, Untraceable
 from .eager import TorchBackend
+from .integrator import one_step
 from .model import StateFunction
 from .reports import Reports
 from .simulator import LocalModel, SimulatorBackend
@@ -169,6 +170,27 @@ class System:
                 f"The system's state has {self.state_dim} entries, but the one given has shape {states.shape}."
             )
         return self.backend().margins(states.reshape(-1, self.state_dim)).reshape(*states.shape[:-1], self._model.k)
+
+    def next_state(self, state: Tensor, action: Tensor) -> Tensor:
+        """One step of the model for a batch, with first derivatives in both and in the model's parameters.
+
+        It is `step`, or else one fifth-order Runge–Kutta step, which a stiff system is too fast for.
+        """
+        if (
+            self.simulated
+            or state.shape[-1:] != self.state_shape
+            or action.shape != (*state.shape[:-1], self.action_dim)
+        ):
+            raise ValueError(
+                f"next_state needs a model in torch, states (..., {self.state_dim}) and actions "
+                f"(..., {self.action_dim}), but got {tuple(state.shape)} and {tuple(action.shape)}."
+            )
+        table = (
+            torch.cat([state, action.to(state)], dim=-1)
+            .to("cpu", torch.float64)
+            .reshape(-1, self.state_dim + self.action_dim)
+        )
+        return self.backend().routine(one_step, table.shape[1]).differentiable(table).view_as(state).to(state)
 
     def backend(self) -> Backend:
         """What runs formulas on this model, brought up to date with its tensors."""

@@ -10,45 +10,100 @@ from stable_baselines3 import A2C, PPO, SAC, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecMonitor
 
-from ..sb3 import NativeVecEnv, SafePolicy, SharedPolicy, SwarmPPO, VecSafeAction
-from .settings import ON_POLICY, RunError, Settings
+from .. import vector
+from ..filters import DYSFilter
+from ..sb3 import (
+    BehaviourCloning,
+    Demonstrations,
+    NativeVecEnv,
+    RolloutTraining,
+    SafePolicy,
+    SharedPolicy,
+    SwarmPPO,
+    VecSafeAction,
+)
+from ..wrappers.state import space_with_state
+from .settings import DIRECT, ON_POLICY, RunError, Settings
 from .task import Task, as_run_error
 
 DISCOUNT_SECONDS = 5.0
+DEMONSTRATED = 100_000  # steps of single agents
 
 
 def algorithm(settings: Settings) -> Any:
-    return SwarmPPO if settings.is_swarm else {"ppo": PPO, "a2c": A2C, "sac": SAC, "td3": TD3}[settings.algo]
+    ppo = SwarmPPO if settings.is_swarm else PPO
+    return {"ppo": ppo, "a2c": A2C, "sac": SAC, "td3": TD3, "bc": BehaviourCloning, "rollout": RolloutTraining}[
+        settings.algo
+    ]
 
 
 def make_envs(task: Task) -> VecEnv:
     settings = task.settings
-    options: dict[str, Any] = {"observe_state": settings.filter_in == "policy", "penalty": settings.penalty}
+    options: dict[str, Any] = {"observe_state": settings.holds_filter, "penalty": settings.penalty}
     if settings.is_foreign:
         return VecMonitor(DummyVecEnv([lambda: task.env(settings.filter, **options)] * settings.num_envs))
     with as_run_error():
-        native = gym.make_vec(settings.env_id, settings.num_envs, autoreset_mode="SameStep", **settings.env_arguments)
-        envs = VecMonitor(NativeVecEnv(native, info_keys=("state", "cost", "is_success", "agent_rewards")))
+        envs = VecMonitor(NativeVecEnv(_native(settings), info_keys=("state", "cost", "is_success", "agent_rewards")))
+        if settings.filter_in == "loss":
+            return _ObserveState(envs)
         return envs if settings.filter == "none" else VecSafeAction(envs, task.filter(settings.filter), **options)
 
 
-def make_model(settings: Settings, envs: VecEnv) -> BaseAlgorithm:
-    if not isinstance(envs.action_space, spaces.Box) and (
-        settings.algo not in ON_POLICY or settings.filter_in == "policy"
-    ):
+def make_model(task: Task, envs: VecEnv) -> BaseAlgorithm:
+    settings = task.settings
+    if not isinstance(envs.action_space, spaces.Box) and (settings.algo not in ON_POLICY or settings.holds_filter):
         raise RunError(f"{settings.env} has discrete actions. Use --algo ppo or a2c, and --filter-in wrapper.")
     policy: Any = "MultiInputPolicy" if isinstance(envs.observation_space, spaces.Dict) else "MlpPolicy"
-    policy, options = SharedPolicy if settings.is_swarm else policy, _hyperparameters(settings, envs.action_space)
-    if settings.filter_in == "policy":
-        policy = SafePolicy
-        options["policy_kwargs"]["filter"] = (
-            envs.filter if isinstance(envs, VecSafeAction) else envs.get_attr("filter")[0]
-        )
+    policy = SharedPolicy if settings.is_swarm or settings.algo in DIRECT else policy
+    options = _hyperparameters(settings, envs.action_space)
+    if settings.holds_filter:
+        policy, uses = SafePolicy, {"barrier_weight": settings.barrier_loss, "project": settings.filter_in == "policy"}
+        options["policy_kwargs"] |= {"filter": task.filter(settings.filter), **uses}
     gamma = 0.99 if settings.is_foreign else math.exp(-settings.dt / DISCOUNT_SECONDS)
-    model: BaseAlgorithm = algorithm(settings)(policy, envs, gamma=gamma, seed=settings.seed, device="cpu", **options)
+    with as_run_error():
+        if settings.algo == "bc":
+            options["demonstrations"] = demonstrations(task)
+        model: BaseAlgorithm = algorithm(settings)(
+            policy, envs, gamma=gamma, seed=settings.seed, device="cpu", **options
+        )
     return model
+
+
+def demonstrations(task: Task) -> Demonstrations:
+    """From the run's file, or else from the task's own controller behind the default filter, with some noise."""
+    settings, random = task.settings, np.random.default_rng(task.settings.seed)
+    if settings.demonstrations:
+        return Demonstrations.load(settings.demonstrations)
+    native = _native(settings)
+    envs, steps = vector.SafeAction(native, DYSFilter(task.system)), []
+    obs, info = envs.reset(seed=settings.seed)
+    for _ in range(math.ceil(DEMONSTRATED / (settings.num_envs * settings.num_agents))):
+        steps.append((obs, actions := envs.actions(native.demonstrate()), info["state"]))
+        obs, _, _, _, info = envs.step(actions + 0.2 * random.normal(size=actions.shape))  # so that it shows recoveries
+    return Demonstrations(*map(np.concatenate, zip(*steps, strict=True)))
+
+
+def _native(settings: Settings) -> Any:
+    return gym.make_vec(settings.env_id, settings.num_envs, autoreset_mode="SameStep", **settings.env_arguments)
+
+
+class _ObserveState(VecEnvWrapper):
+    """`ObserveState` for our native environments."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        shape = venv.get_attr("system")[0].state_shape
+        super().__init__(venv, space_with_state(venv.observation_space, shape, filtered=False))
+
+    def reset(self) -> Any:
+        return {"obs": self.venv.reset(), "state": self.get_attr("state")[0].copy()}
+
+    def step_wait(self) -> Any:
+        observations, rewards, dones, infos = self.venv.step_wait()
+        for i in np.flatnonzero(dones).tolist():
+            infos[i]["terminal_observation"] = {"obs": infos[i]["terminal_observation"], "state": infos[i]["state"]}
+        return {"obs": observations, "state": self.get_attr("state")[0].copy()}, rewards, dones, infos
 
 
 def _hyperparameters(settings: Settings, actions: gym.Space[Any]) -> dict[str, Any]:
@@ -62,6 +117,9 @@ def _hyperparameters(settings: Settings, actions: gym.Space[Any]) -> dict[str, A
             "learning_rate": LinearSchedule(1e-3, 5e-5, 1.0),
             "policy_kwargs": {"log_std_init": -0.5},
         }
+    if settings.algo in DIRECT:
+        size = {"batch_size": math.ceil(256 / settings.num_agents)} if settings.algo == "bc" else {}
+        return {"learning_rate": LinearSchedule(3e-3, 1e-4, 1.0), "policy_kwargs": {}, **size}
     if settings.algo == "a2c":
         return {"n_steps": 8, "learning_rate": 1e-3, "gae_lambda": 0.95, "policy_kwargs": {"log_std_init": -0.5}}
     options = {

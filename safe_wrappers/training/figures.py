@@ -21,6 +21,7 @@ _PANELS = {
         "status/unsafe": ("unsafe", "#dc2626"),
     },
 }
+_CLONING = {"Loss": {"train/loss": ("", "#2563eb")}}
 
 
 def plot_curves(logs: Path, settings: Settings, path: Path) -> None:
@@ -31,8 +32,9 @@ def plot_curves(logs: Path, settings: Settings, path: Path) -> None:
     figure = Figure(figsize=(9, 5.6), layout="constrained")
     place = "no filter" if settings.filter == "none" else f"{settings.filter} filter in the {settings.filter_in}"
     figure.suptitle(f"{settings.algo.upper()} on {settings.env}, {place}", fontweight="bold")
-    success, _, violations, interventions = panels = figure.subplots(2, 2, sharex=True).ravel()
-    for axes, (title, curves) in zip(panels, _PANELS.items(), strict=True):
+    cloning = settings.algo == "bc"  # which takes no steps in the environment
+    panels = figure.subplots(*(1, 1) if cloning else (2, 2), sharex=True, squeeze=False).ravel()
+    for axes, (title, curves) in zip(panels, (_CLONING if cloning else _PANELS).items(), strict=True):
         for tag, (label, colour) in curves.items():
             # A resumed run may log a step twice; the later value is the one that counts.
             points = (
@@ -46,6 +48,15 @@ def plot_curves(logs: Path, settings: Settings, path: Path) -> None:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
+    if cloning:
+        panels[0].set_yscale("log")
+    else:
+        _scale(panels[0], *panels[2:])
+    figure.supxlabel("Samples seen" if cloning else "Environment steps", fontsize="medium")
+    figure.savefig(path, dpi=120)
+
+
+def _scale(success: Any, violations: Any, interventions: Any) -> None:
     for axes in (success, interventions):
         axes.set_ylim(-0.03, 1.03)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -53,8 +64,6 @@ def plot_curves(logs: Path, settings: Settings, path: Path) -> None:
     violations.set_ylim(-0.03 * top, top)
     violations.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     interventions.legend(frameon=False, ncols=3, loc="upper right")
-    figure.supxlabel("Environment steps", fontsize="medium")
-    figure.savefig(path, dpi=120)
 
 
 def write_gif(frames: Iterable[Any], seconds_per_frame: float, path: Path) -> None:

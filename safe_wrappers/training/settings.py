@@ -4,9 +4,10 @@ import math
 from argparse import BooleanOptionalAction
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ..filters.methods import METHODS
+from ..solver.options import Gradient
 
 ENV_IDS = {
     "point-mass": "SafeWrappers/PointMass-v0",
@@ -15,11 +16,13 @@ ENV_IDS = {
     "quadrotor": "SafeWrappers/Quadrotor-v0",
 }
 FILTERS = (*METHODS, "none")
-ON_POLICY = ("ppo", "a2c")
+ON_POLICY, DIRECT = ("ppo", "a2c"), ("bc", "rollout")
 
 _DEFAULTS = {  # steps, num_envs
     "ppo": (1_000_000, 64),
     "a2c": (1_000_000, 64),
+    "bc": (1_000_000, 64),
+    "rollout": (500_000, 32),
     "sac": (200_000, 8),
     "td3": (200_000, 8),
 }
@@ -32,6 +35,7 @@ _RANGES = {
     "density": (0.001, 100),
     "dt": (0.001, 10),
     "penalty": (0, 10**6),
+    "barrier_loss": (0, 10**6),
     "checkpoint_every": (1, math.inf),
     "eval_episodes": (1, 10**6),
 }
@@ -61,20 +65,21 @@ class Settings:
     filter: str = _option("dys", "the method", choices=FILTERS)
     filter_in: str = _option(
         None,
-        "policy: in the policy and the wrapper (default for ppo and a2c on our tasks); wrapper: only there",
-        choices=("policy", "wrapper"),
+        "policy: in the policy and the wrapper (default on our tasks, but for sac and td3); wrapper: only there; "
+        "loss: only as --barrier-loss, so that training is NOT safe",
+        choices=("policy", "wrapper", "loss"),
     )
     guard: bool = _option(True, "certify every action; without it, nothing is promised", action=BooleanOptionalAction)
     algo: str = _option("ppo", "the algorithm", choices=tuple(_DEFAULTS))
     steps: int = _option(
         None,
-        "steps in all (default: 1M; 200k for sac, td3 and other ids; 8M / agents for a swarm)",
+        "steps in all (default: 1M; 500k for rollout; 200k for sac, td3 and other ids; 8M / agents for a swarm)",
         type=int,
     )
     seed: int = _option(0, "the same seed gives the same run", type=int)
     num_envs: int = _option(
         None,
-        "environments stepped together (default: 64; 8 for sac, td3 and other ids; 320 / agents for a swarm)",
+        "environments at once (default: 64; 32 for rollout; 8 for sac, td3, other ids; 320 / agents for a swarm)",
         type=int,
     )
     dt: float = _option(None, "seconds per step (default: 0.1; 0.05 for quadrotor)", type=float)
@@ -83,6 +88,11 @@ class Settings:
     layout: str = _option("random", "a swarm's starts and goals", choices=("random", "circle", "bottleneck"))
     density: float = _option(0.5, "a swarm's agents per square metre", type=float)
     penalty: float = _option(0.0, "subtract this times the filter's correction from the reward", type=float)
+    barrier_loss: float = _option(0.0, "add this times the squared violation of the rows to the loss", type=float)
+    gradient: str = _option("implicit", "how the projection is differentiated", choices=get_args(Gradient))
+    demonstrations: str = _option(
+        None, "for bc: obs, actions and state (default: the task's controller)", metavar="FILE.npz"
+    )
     checkpoint_every: int = _option(500_000, "steps between checkpoints", type=int)
     eval_episodes: int = _option(None, "episodes in the final evaluation (default: 500; fewer for a swarm)", type=int)
 
@@ -101,14 +111,23 @@ class Settings:
                 raise RunError(f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
             if name in _RANGES and not _RANGES[name][0] <= value <= _RANGES[name][1]:
                 raise RunError("{} must be from {:,} to {:,}, not {}.".format(flag(name), *_RANGES[name], value))
-        if self.filter_in == "policy" and (self.algo not in ON_POLICY or self.filter == "none"):
+        if self.holds_filter and (self.algo not in ON_POLICY + DIRECT or self.filter == "none"):
             raise RunError(
-                "--filter-in policy needs a filter and ppo or a2c; sac and td3 act outside their policy while "
-                "they explore. Use --filter-in wrapper."
+                "--filter-in policy or loss, and --barrier-loss, need a filter; and sac and td3 act outside their "
+                "policy while they explore. Use --filter-in wrapper."
             )
         self._check_sources()
-        if self.is_swarm and self.algo != "ppo":
-            raise RunError("A swarm's shared network is trained with --algo ppo.")
+        if self.is_swarm and self.algo not in ("ppo", *DIRECT):
+            raise RunError("A swarm's shared network is trained with --algo ppo, bc or rollout.")
+        if self.filter_in == "loss" and (not self.barrier_loss or self.penalty or self.is_foreign):
+            raise RunError("--filter-in loss is for our own tasks, with a --barrier-loss above zero and no --penalty.")
+        if self.demonstrations and self.algo != "bc":
+            raise RunError("--demonstrations goes with --algo bc.")
+        if self.is_foreign and self.algo in DIRECT and not self.demonstrations:
+            raise RunError(
+                f"{self.env} has no controller and no differentiable reward. Use ppo, or bc with --demonstrations."
+            )
+        self.demonstrations = self.demonstrations and str(Path(self.demonstrations).resolve())
         if self.num_agents > 1 and not self.is_swarm:
             raise RunError(f"{self.env} has one agent. For more, use --env multi-agent or --env quadrotor.")
         if not self.is_swarm and (self.layout, self.density) != (Settings.layout, Settings.density):
@@ -141,9 +160,14 @@ class Settings:
             derived["num_obstacles"] = 0
         if self.is_foreign:
             return {"steps": 200_000, "num_envs": 8, "eval_episodes": 100, "filter_in": "wrapper"}
-        can_hold_filter = self.algo in ON_POLICY and self.filter != "none"
+        can_hold_filter = self.algo in ON_POLICY + DIRECT and self.filter != "none"
         dt = 0.05 if self.env == "quadrotor" else 0.1
         return {**derived, "dt": dt, "filter_in": "policy" if can_hold_filter else "wrapper"}
+
+    @property
+    def holds_filter(self) -> bool:
+        """Whether the policy is a `SafePolicy`."""
+        return self.filter_in != "wrapper" or self.barrier_loss > 0
 
     @property
     def is_foreign(self) -> bool:

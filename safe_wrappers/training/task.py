@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from ..filters import SafetyFilter, make_filter
 from ..modelling import LearnedModel, check_system, learn_model, simulated_system
+from ..solver import DYS
 from ..systems import AnySystem, System
 from ..wrappers import SafeAction
 from ..wrappers.state import StateReader, StateTracker
@@ -52,7 +53,7 @@ class Task:
                 check_system(env, system, state=self.state, steps=500)  # now, not a long way into the run
 
     def filter(self, method: str) -> SafetyFilter:
-        return make_filter(method, self.system, guard=self.settings.guard)
+        return make_filter(method, self.system, guard=self.settings.guard, solver=DYS(gradient=self.settings.gradient))  # type: ignore[arg-type]
 
     def env(self, method: str, render_mode: str | None = None, **options: Any) -> gym.Env[Any, Any]:
         """One environment behind a method's filter. Its `info` has `cost` and `is_success`."""

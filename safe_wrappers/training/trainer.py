@@ -15,13 +15,13 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import configure
 from tqdm import tqdm
 
-from ..sb3 import SafetyLogger
-from .agents import make_envs, make_model
+from ..sb3 import BehaviourCloning, SafetyLogger
+from .agents import demonstrations, make_envs, make_model
 from .evaluation import Results, evaluate
 from .figures import plot_curves
 from .run import Run
 from .settings import RunError, Settings, flag
-from .task import LEARNED_MODEL, Task
+from .task import LEARNED_MODEL, Task, as_run_error
 
 ADJUSTABLE = ("steps", "checkpoint_every", "eval_episodes")
 CURVE_INTERVAL = 2000  # least steps between two points of a curve
@@ -30,7 +30,7 @@ CURVE_INTERVAL = 2000  # least steps between two points of a curve
 def start_run(settings: Settings, folder: Path | None) -> tuple[Run, Results]:
     torch.set_num_threads(1)  # faster for networks this small, and the same result on any number of cores
     task = Task(settings)
-    model = make_model(settings, make_envs(task))
+    model = make_model(task, make_envs(task))
     with _deferred_interrupt() as interrupted:
         run = Run.create(settings, folder)
         if task.learned:
@@ -49,6 +49,9 @@ def resume_run(folder: Path, changes: dict[str, Any]) -> tuple[Run, Results]:
     run = replace(run, settings=replace(run.settings, **changes))
     task = Task(run.settings, folder)
     model = run.load(make_envs(task))
+    if isinstance(model, BehaviourCloning):
+        with as_run_error():
+            model.demonstrations = demonstrations(task)
     model.set_random_seed((run.settings.seed + model.num_timesteps) % 2**31)  # or it would meet the same layouts again
     with _deferred_interrupt() as interrupted:
         run.save_settings()
@@ -62,11 +65,30 @@ def _learn(run: Run, model: BaseAlgorithm, interrupted: threading.Event) -> None
         model.set_logger(configure(str(run.folder / "tensorboard"), ["tensorboard"]))
         with tqdm(total=total, initial=done, unit="step", unit_scale=True, mininterval=0.5) as bar:
             progress = _Progress(run, model, bar, interrupted)
-            model.learn(total - done, progress, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
-        model.logger.close()
+            try:
+                model.learn(total - done, progress, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
+                _require_finite(model)
+            except (FloatingPointError, ValueError) as error:
+                if isinstance(error, ValueError) and _is_finite(model):
+                    raise
+                raise RunError(
+                    f"The loss turned non-finite by step {model.num_timesteps:,}. {run.folder} keeps the last good "
+                    "checkpoint. Look for rewards or observations that are huge or NaN, or lower the penalties."
+                ) from error
+            finally:
+                model.logger.close()
         run.save(model)
     if interrupted.is_set():
         raise KeyboardInterrupt(f"Stopped and saved at step {model.num_timesteps:,}. Go on with --resume {run.folder}")
+
+
+def _is_finite(model: BaseAlgorithm) -> bool:
+    return all(weights.isfinite().all() for weights in model.policy.parameters())
+
+
+def _require_finite(model: BaseAlgorithm) -> None:
+    if not _is_finite(model):
+        raise FloatingPointError
 
 
 def _finish(run: Run, task: Task, model: BaseAlgorithm) -> Results:
@@ -98,6 +120,7 @@ class _Progress(SafetyLogger):
     def _on_rollout_start(self) -> None:
         if self.model.num_timesteps - self._saved >= self._run.settings.checkpoint_every:
             self._saved = self.model.num_timesteps
+            _require_finite(self.model)
             self._run.save(self.model)
 
     def _on_rollout_end(self) -> None:
