@@ -123,7 +123,7 @@ if __name__ == "__main__":
     figure, (learning, plane) = two_panels()
     for curve in curves:
         learning.plot(np.convolve(curve, np.ones(10) / 10, "valid"), color="#2563eb", linewidth=1)
-    for cost, name in ((518.85, "HardNet, test"), (487.9, "best possible, test")):
+    for cost, name in ((518.85, "HardNet, test"), (487.9, "trajectory optimisation, test")):
         learning.axhline(cost, color="#52607a", linestyle=":")
         learning.annotate(
             name, (1, cost), xycoords=("axes fraction", "data"), ha="right", va="bottom" if cost > 500 else "top"

@@ -236,3 +236,12 @@ def test_bad_flags_get_a_message_and_leave_nothing(flags, message, tmp_path, cap
     assert main(["train", *flags.split(), "--out", str(tmp_path / "run")]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_discrete_backups_certificates_follow_a_margin_that_shrinks():
+    track = torch.tensor(2.4)
+    margins = lambda x: torch.cat([track - x[:1].abs(), cart_pole.margin(x)[2:]])  # noqa: E731
+    flt, drifting = sw.DYSFilter(cart_pole.system.replace(h0=margins)), [0.0, 0.6, 0.0, 0.0]
+    assert flt.certifies(drifting)
+    track.fill_(0.05)  # it covers that in five steps, and must first tilt the pole back
+    assert not flt.certifies(drifting)

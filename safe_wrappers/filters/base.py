@@ -230,15 +230,10 @@ class SafetyFilter:
         codes = report[:, 0].astype(np.int64).reshape(shape[:-1])
         status, feasible = codes & (FEASIBLE - 1), codes & FEASIBLE > 0
         if given is not None:
-            solved = (
-                projection.solution.reports[:, STATUS]
-                .astype(np.int64)
-                .reshape(*batch, *[1] * (len(shape) - len(batch) - 1))
-            )
-            status, feasible = (
-                np.maximum(status, solved * (solved > Status.CORRECTED)),
-                feasible & (solved <= Status.CORRECTED),
-            )
+            solved = projection.solution.reports[:, STATUS].astype(np.int64)
+            solved = solved.reshape(batch + (1,) * (status.ndim - len(batch)))  # a swarm's goes for all its agents
+            status = np.maximum(status, solved * (solved > Status.CORRECTED))
+            feasible = feasible & (solved <= Status.CORRECTED)
         certified = status != UNSAFE
         if not certified.all():
             self._warn_unsafe()

@@ -95,11 +95,8 @@ class SwarmProgram:
         if differentiable is None:
             return Constraints(SparseRows(joint.values, joint.columns), joint.b, *joint.bounds)
 
-        m, own, swarm, row = (
-            self._model.m,
-            self._own.differentiable(differentiable),
-            *np.nonzero(joint.margins != kernels.PADDING),
-        )
+        m, own = self._model.m, self._own.differentiable(differentiable)
+        swarm, row = np.nonzero(joint.margins != kernels.PADDING)
         first, second = (swarm * self._system.num_agents + joint.columns[swarm, row, side] // m for side in (0, m))
         margin, alone = joint.margins[swarm, row], first == second
         A, b, low, high = (own[:, columns] for columns in Rows.columns(self._model))
@@ -125,11 +122,9 @@ class SwarmProgram:
             shape = batch, self._rows
             tables = np.empty((*shape, 2 * m)), np.empty((*shape, 2 * m), int), np.empty(shape), np.empty(shape, int)
             notes = np.zeros((len(states), guarding.NOTES + m))
-            outcome, count = self._run(
-                kernels.find_rows,
-                *(self._finding, contact.reach, contact.stretch, np.empty(self._finding_memory)),
-                *(states, own, notes, bounds, *tables),
-            )
+            numbers, size = self._finding
+            arguments = (contact.reach, contact.stretch, np.empty(size), states, own, notes, bounds, *tables)
+            outcome, count = self._run(kernels.find_rows, numbers, *arguments)
             if outcome == kernels.DONE:
                 trimmed: Any = [np.ascontiguousarray(table[:, :count]) for table in tables]
                 return _Joint._make([own, *trimmed, bounds, notes])
@@ -203,8 +198,8 @@ class SwarmProgram:
     def _resize(self) -> None:
         agents, model, pair_k = self._system.num_agents, self._model, self._backends[1].model.k
         sizes = [agents, model.n, model.m, model.k, pair_k, self._block]
-        self._finding = np.array([*sizes, *self._own.handle, *self._pair.handle, self._pairs])
-        self._finding_memory = kernels.memory_size(agents, model.n, model.m, pair_k, self._block, self._pairs)
+        numbers = np.array([*sizes, *self._own.handle, *self._pair.handle, self._pairs])
+        self._finding = numbers, kernels.memory_size(agents, model.n, model.m, pair_k, self._block, int(numbers[-1]))
         vars(self).pop("_checking", None)
 
     def _run(self, kernel: Any, *arguments: Any) -> Any:

@@ -25,7 +25,7 @@ def find_haven(
 ) -> Floats | None:
     """The shape of the largest such set from which every sample stays safe for the horizon and ends inside."""
     model, entries = backend.model, regulator.entries
-    if structure.relevant.sum() > len(entries):
+    if structure.relevant.sum() > len(entries) or backend.has_tensors():  # it would not hold once those changed
         return None
     probe = backend.routine(partial(_act_and_measure, backup=backup), model.n)
     centre = np.zeros((1, model.n))
