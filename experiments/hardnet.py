@@ -125,9 +125,7 @@ if __name__ == "__main__":
         learning.plot(np.convolve(curve, np.ones(10) / 10, "valid"), color="#2563eb", linewidth=1)
     for cost, name in ((518.85, "HardNet, test"), (487.9, "trajectory optimisation, test")):
         learning.axhline(cost, color="#52607a", linestyle=":")
-        learning.annotate(
-            name, (1, cost), xycoords=("axes fraction", "data"), ha="right", va="bottom" if cost > 500 else "top"
-        )
+        learning.annotate(name, (1, cost), xycoords=("axes fraction", "data"), ha="right", va="bottom")
     learning.set(title="Training cost, one line per seed", xlabel="Updates", ylim=(470, 600))
     plane.plot(*paths[0].transpose(2, 0, 1), color="#2563eb", linewidth=0.5, alpha=0.5)
     for x, y, width, height in ELLIPSES.tolist():

@@ -153,7 +153,7 @@ class RolloutTraining(_Direct):
         env: Any,
         *,
         learning_rate: float | Schedule = 3e-3,
-        horizon: int = 32,
+        horizon: int = 24,
         gamma: float = 0.98,
         **kwargs: Any,
     ) -> None:

@@ -119,7 +119,11 @@ def _hyperparameters(settings: Settings, actions: gym.Space[Any]) -> dict[str, A
         }
     if settings.algo in DIRECT:
         size = {"batch_size": math.ceil(256 / settings.num_agents)} if settings.algo == "bc" else {}
-        return {"learning_rate": LinearSchedule(3e-3, 1e-4, 1.0), "policy_kwargs": {}, **size}
+        return {
+            "learning_rate": LinearSchedule(3e-3 if settings.algo == "bc" else 6e-3, 1e-4, 1.0),
+            "policy_kwargs": {},
+            **size,
+        }
     if settings.algo == "a2c":
         return {"n_steps": 8, "learning_rate": 1e-3, "gae_lambda": 0.95, "policy_kwargs": {"log_std_init": -0.5}}
     options = {

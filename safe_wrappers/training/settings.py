@@ -22,7 +22,7 @@ _DEFAULTS = {  # steps, num_envs
     "ppo": (1_000_000, 64),
     "a2c": (1_000_000, 64),
     "bc": (1_000_000, 64),
-    "rollout": (500_000, 32),
+    "rollout": (500_000, 16),
     "sac": (200_000, 8),
     "td3": (200_000, 8),
 }
@@ -79,7 +79,7 @@ class Settings:
     seed: int = _option(0, "the same seed gives the same run", type=int)
     num_envs: int = _option(
         None,
-        "environments at once (default: 64; 32 for rollout; 8 for sac, td3, other ids; 320 / agents for a swarm)",
+        "environments at once (default: 64; 16 for rollout; 8 for sac, td3, other ids; 320 / agents for a swarm)",
         type=int,
     )
     dt: float = _option(None, "seconds per step (default: 0.1; 0.05 for quadrotor)", type=float)
