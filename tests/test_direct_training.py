@@ -143,7 +143,7 @@ def test_a_loss_that_turns_non_finite_keeps_the_last_good_checkpoint(flags, tmp_
     assert main(f"train {flags} --steps 30000 --checkpoint-every 4000 --out {tmp_path}".split()) == 1
     assert "non-finite" in capsys.readouterr().err
     model = Run.open(tmp_path).load()
-    assert model.num_timesteps == 8192
+    assert model.num_timesteps == (8448 if "rollout" in flags else 8192)  # two checkpoints, of whole rollouts
     assert all(weights.isfinite().all() for weights in model.policy.parameters())
 
 

@@ -315,3 +315,14 @@ def test_agents_with_no_action_bounds_rush_at_each_other_in_vain(method):
         states, distances = coast(states, flt(states, 4 * seek(states, 0.0, speed=30.0)).action)
         least = min(least, distances.min())
     assert CONTACT <= least < 1.2 * CONTACT
+
+
+@pytest.mark.parametrize("options", [{}, {"position": [0, 1], "reach": 1.0}])
+def test_the_answer_does_not_depend_on_what_its_scratch_memory_held(options, monkeypatch):
+    system = sw.MultiAgentSystem(point_mass(extra=1), lambda a, b: (a[:2] - b[:2]).norm() - a[4] - b[4], 9, **options)
+    flt, states = sw.DYSFilter(system), np.column_stack([on_a_grid(9, 0.5, speed=0.1), np.full(9, 0.12)])
+    expected = flt(states, -states[:, :2])
+    monkeypatch.setattr(np, "empty", lambda shape, dtype=float: np.full(shape, np.nan if dtype is float else -1, dtype))
+    result = flt(states, -states[:, :2])
+    np.testing.assert_array_equal(result.action, expected.action)
+    np.testing.assert_array_equal(result.status, expected.status)

@@ -109,7 +109,7 @@ def _record(swarm: Swarm, i: int, t: int, plan: Vector) -> None:
     """Complete step t of a trail from a plan that has just taken it, and begin the next."""
     s, note = swarm.settings, swarm.notes[i]
     step, state = swarm.trails[i * s.steps + t], vector(plan, HEADER + 2 * s.m, s.n)
-    step[1] = step[2] = 0.0
+    step[0] = step[1] = step[2] = 0.0
     for axis in range(len(swarm.position)):
         step[axis] = (step[BALL + s.m + swarm.position[axis]] + state[swarm.position[axis]]) / 2
     step[RADIUS], plan[PATH] = plan[PATH] / 2, 0.0
