@@ -14,14 +14,15 @@ from common import ENV_IDS, cbfpy_for_arena, head_for, print_header, print_row
 import safe_wrappers as sw
 from safe_wrappers.training.agents import make_envs, make_model
 from safe_wrappers.training.settings import Settings
+from safe_wrappers.training.task import Task
 
 ENVS, STEPS = 100, 1000  # for each policy at each dt
 
 
 def policies(env):
     """Each takes the observations, the states and a random generator."""
-    settings = Settings(env=env, filter_in="wrapper", steps=300_000)
-    agent = make_model(settings, make_envs(settings)).learn(settings.steps)
+    task = Task(Settings(env=env, filter_in="wrapper", steps=300_000))
+    agent = make_model(task, make_envs(task)).learn(task.settings.steps)
     held = np.ones((ENVS, 2))
 
     def ram(observations, states, random):
