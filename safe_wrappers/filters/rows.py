@@ -52,7 +52,7 @@ class BuildRows:
     buffer: tuple[float, tuple[int, ...]] | None = None
 
     def __call__(self, model: Model, x: Tensor) -> Tensor:
-        moving = torch.tensor((self.structure.steered & self.structure.relevant).tolist())[:, None]
+        moving = torch.tensor(self.structure.at_stake.tolist())[:, None]
         motion = torch.where(moving, torch.cat([model.f(x)[:, None], model.g(x)], dim=1), 0.0)
         return torch.cat([(motion.T @ motion).reshape(-1), self.rows(model, x).pack()])
 

@@ -90,7 +90,7 @@ class FollowPlan:
         moving = ~(travel.abs() <= AT_REST * plan.magnitudes + (tube.noise(model, self.structure) if tube else 0.0))
         verdict, slowest, watched = self._judge(model, plan, travel, moving, end, clearance)
         if tube:
-            steered = torch.tensor((self.structure.steered & self.structure.relevant).tolist())
+            steered = torch.tensor(self.structure.at_stake.tolist())
             calm = torch.where(on_backup, (tube.calm + 1) * ~(moving & steered).any(), tube.calm)
             verdict = torch.where(~moving.any() & (calm < CALM_STEPS), 0.0, verdict)
             exposed = (calm >= CALM_STEPS) & ~self.backup.can_resist(model, state, tube, plan.authority)

@@ -63,7 +63,7 @@ def _constant(values: Floats) -> Tensor:
 
 def design_regulator(backend: Backend, structure: Structure, named: Floats | None) -> Regulator | None:
     """None where the derived backup can stop the system, or where there is no equilibrium."""
-    model, moving = backend.model, structure.steered & structure.relevant
+    model, moving = backend.model, structure.at_stake
     stages = max(2, *structure.degrees)
     optional = named is None and backend.typical_states is None
     if model.backup is not None or (optional and moving.sum() <= stages * model.m):
@@ -143,7 +143,7 @@ def _controllable(A: Floats, B: Floats, steps: int) -> Floats:
 
 def _equilibrium(backend: Backend, structure: Structure, named: Floats | None) -> Floats | None:
     """A state and an action that holds it, end to end: the safe one nearest to zero that Newton's method finds."""
-    model, moving = backend.model, structure.steered & structure.relevant
+    model, moving = backend.model, structure.at_stake
     starts = np.random.default_rng(0).normal(size=(STARTS, model.n)) * np.linspace(0, 3, STARTS)[:, None]
     starts = named[None] if named is not None else starts if backend.typical_states is None else backend.typical_states
     low, high, _ = np.split(backend.sample(_limits, starts), [model.m, 2 * model.m], axis=1)

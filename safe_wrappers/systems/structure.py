@@ -31,6 +31,11 @@ class Structure:
     relevant: NDArray[np.bool_]
     inert: NDArray[np.bool_]
 
+    @property
+    def at_stake(self) -> NDArray[np.bool_]:
+        """(n,), the entries through which actions can reach a margin."""
+        return self.steered & self.relevant
+
 
 def probe_states(n: int, count: int) -> Floats:
     """Fixed states of many sizes, half of them positive so that logarithms and roots are defined."""
