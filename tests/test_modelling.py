@@ -94,6 +94,8 @@ def test_the_info_route_is_taken_knowingly_and_names_what_is_wrong():
         sw.SafeAction(Cart())
     with pytest.raises(ValueError, match="Pass guard=False"):
         sw.DYSFilter(sw.reported_system(info, dt=0.1))
+    with pytest.raises(ValueError, match="no state can be certified"):
+        sw.SafeAction(Cart(), guard=False, recoverable_starts=True).reset()
     with pytest.raises(ValueError, match="info lacks f, g, h0"):
         sw.SafeAction(gym.make("Pendulum-v1"), guard=False)
     with pytest.raises(ValueError, match=r"grad_h0 \(3,\)"):

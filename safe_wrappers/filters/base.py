@@ -139,6 +139,11 @@ class SafetyFilter:
 
     def certifies(self, state: Values) -> Any:
         """Whether each state is recoverable: the backup controller, run from it, is certified."""
+        if isinstance(self._system, System) and self._system.reports:
+            raise ValueError(
+                "A model from info cannot be rolled ahead, so no state can be certified. Leave out "
+                "recoverable_starts, or describe the dynamics with sw.System."
+            )
         states, _, batch = self._flatten(state, np.zeros(self._one_action))
         certified = self._current().certifies(states).reshape((*batch, *self._one_action[:-1]))
         return like(certified, state) if certified.ndim or isinstance(state, Tensor) else bool(certified)
