@@ -22,8 +22,9 @@ OWN_SIDESTEP = 0.1  # share of the sidestep at walls and obstacles, where more w
 REFUSED = -1  # for values that are not finite, and for empty bounds
 
 
-def memory_size(m: int, k: int, block: int, width: int, plan: int) -> int:
-    return m + workspace_size(k, m) + block * (1 + m + width + guarding.memory_per_sample(m, k, plan))
+def memory_size(m: int, k: int, block: int, widths: int) -> int:
+    """`widths` is that of a sample's rows, plan and search together."""
+    return m + workspace_size(k, m) + block * (1 + m + widths)
 
 
 @inlined
@@ -102,17 +103,16 @@ def filter_step(
 ) -> int:
     """Filter flat arrays of states and actions, the actions in place. Returns the last code, or an error.
 
-    `reals` holds the solver's settings, the sidestep, the backup's variants and the allowed actions.
+    `reals` holds the solver's settings, the sidestep, the backup's first variant and the allowed actions.
     If there are twice as many actions as states,
     the second half holds their projections, made elsewhere.
     `report`, unless empty, gets each sample's code and the projection's share of its action.
     """
     mode, block, n, m, k, width = settings[0], settings[1], settings[2], settings[3], settings[4], settings[5]
-    build_rows, follow_plans, parameters, horizon = settings[6], settings[7], settings[8], settings[9]
-    plan, disturbed, retreats = settings[11], settings[12] > 0, settings[13] > 0
-    tuning, strength = vector(reals, 0, TUNING), reals[TUNING]
-    variants = matrix(reals, TUNING + 1, settings[14], 2)
-    choices = matrix(variants, 2 * len(variants), settings[15], m)
+    build_rows, parameters, scratch = settings[6], settings[7], settings[8]
+    follow_plans, decide, plan, search = settings[9], settings[10], settings[11], settings[12]
+    tuning, strength, variant = vector(reals, 0, TUNING), reals[TUNING], vector(reals, TUNING + 1, 2)
+    choices = matrix(reals, TUNING + 3, (len(reals) - TUNING - 3) // m, m)
     finite = True
     for i in range(len(states)):
         finite &= math.isfinite(states[i])
@@ -124,7 +124,7 @@ def filter_step(
     batch, code = len(states) // n, 0
     turned, codes = vector(memory, 0, m), vector(memory, m, block)
     nominal, guard_at = matrix(codes, block, block, m), m + block * (1 + m + width)
-    w = workspace(vector(memory, len(memory) - settings[10], settings[10]), k, m)
+    w = workspace(vector(memory, len(memory) - scratch, scratch), k, m)
     for first in range(0, batch, block):
         count = min(block, batch - first)
         x, u = matrix(states, first * n, count, n), matrix(actions, first * m, count, m)
@@ -151,37 +151,19 @@ def filter_step(
             for j in range(m):
                 codes[s] = max(codes[s], CORRECTED * (u[s, j] != nominal[s, j]))
 
-        plans, notes, candidates, fallbacks, floors = guarding.tables(vector(memory, guard_at, 0), count, m, k, plan)
-        guard = guarding.Guard(
-            follow_plans,
-            parameters,
-            horizon,
-            disturbed,
-            retreats,
-            choices,
-            variants,
-            x,
-            u,
-            rows,
-            plans,
-            notes,
-            candidates,
-            fallbacks,
-            floors,
-        )
+        plans, searches = matrix(memory, guard_at, count, plan), matrix(memory, guard_at + count * plan, count, search)
+        guard = guarding.Guarding(follow_plans, parameters, decide, variant, k, x, u, rows, plans, searches)
         if mode == GUARD:
             guarding.check(guard)
         elif mode == CERTIFY:
-            guarding.recover(guard, 0.0)
+            guarding.recover(guard)
 
         for s in range(count):
-            code, share, outcome = int(codes[s]), 1.0, notes[s, guarding.OUTCOME]
+            code, share = int(codes[s]), 1.0
             feasible = FEASIBLE if code <= CORRECTED else 0
-            if mode != PROJECT and outcome != guarding.ACCEPTED:
-                code, share = (
-                    BACKUP if outcome in (guarding.RECOVERABLE, guarding.REPLACED) else UNSAFE,
-                    notes[s, guarding.SHARE],
-                )
+            if mode != PROJECT and searches[s, guarding.STAGE] != guarding.ACCEPTED:
+                code = BACKUP if searches[s, guarding.STAGE] == guarding.CHANGED else UNSAFE
+                share = searches[s, guarding.SHARE]
             code = feasible + conclude(code, rows[s], k, nominal[s], u[s], rounds)
             if len(report):
                 report[first + s, 0], report[first + s, 1] = code, share

@@ -1,6 +1,5 @@
 """The routines behind one filter, built for one version of its system."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -12,10 +11,13 @@ from .._arrays import Floats, Ints, reject
 from .._jit import announce_unless_cached
 from ..barriers import Barrier
 from ..guard.backup import Backup
-from ..guard.plan import FollowPlan, Plan
+from ..guard.plan import FollowPlan
+from ..guard.search import Guard
 from ..solver.dense_kernels import workspace_size
 from ..solver.options import DYS, tuning
 from ..systems import System
+from ..systems.backend import Routine
+from ..systems.compiler import compiled
 from ..systems.kernels import RoutineFailed
 from .kernels import CERTIFY, FEASIBLE, GUARD, PROJECT, UNSAFE, filter_step, memory_size
 from .rows import BuildRows, Rows
@@ -68,13 +70,11 @@ class SingleProgram:
         announce_unless_cached(filter_step)
         self._system, self._backend = system, system.backend()
         model, structure = self._backend.model, system.structure
-        regulator = self._backup.regulator if method.guard and not model.choices else None
+        regulator = Backup.of(system, structure).regulator if method.guard and not model.choices else None
         build = BuildRows(method.barrier, structure, structure.degrees, method.guard, regulator)
-        self._rows = self._backend.routine(build, model.n)
+        self.method, self.rows = method, self._backend.routine(build, model.n)
         # Blocks bound the memory. Compiled code wants them to fit the cache, and torch wants them large.
-        self._block, self._method = 16 if system.compiled else 1024, method
-        self._plan_size = sum(map(math.prod, Plan.shapes(model, structure)))
-        self._memory = np.zeros(memory_size(model.m, model.k, self._block, self._rows.width, self._plan_size))
+        self._block, self._memory = 16 if system.compiled else 1024, np.zeros(0)
         self._atomic, self._columns = system.compiled and not system.simulated, Rows.columns(model)
         self.filtering = self._settings(GUARD if method.guard else PROJECT)
 
@@ -102,7 +102,7 @@ class SingleProgram:
 
     def constraints(self, states: Floats, differentiable: Tensor | None = None) -> Constraints:
         check_finite(states)
-        table = self._rows(states) if differentiable is None else self._rows.differentiable(differentiable)
+        table = self.rows(states) if differentiable is None else self.rows.differentiable(differentiable)
         A, b, low, high = (table[:, columns] for columns in self._columns)
         return Constraints(A.reshape(*b.shape, self._backend.model.m), b, low, high)
 
@@ -115,9 +115,12 @@ class SingleProgram:
         except RoutineFailed:
             raise self._backend.failure from None
 
-    @property
-    def _backup(self) -> Backup:
-        return Backup.of(self._system, self._system.structure)
+    @cached_property
+    def guarding(self) -> tuple[Guard, Routine]:
+        """The guard's two formulas: its decisions, and the routine that follows its plans."""
+        system, model = self._system, self._backend.model
+        follow = FollowPlan(Backup.of(system, system.structure), system.horizon_steps, system.horizon is not None)
+        return Guard.of(model, follow), self._backend.routine(follow, follow.size(model), repeats=True)
 
     @cached_property
     def _projecting(self) -> Settings:
@@ -134,18 +137,17 @@ class SingleProgram:
         return report
 
     def _settings(self, mode: int) -> Settings:
-        system, model, method = self._system, self._backend.model, self._method
-        (rows, parameters), plans, variants, retreats = self._rows.handle, 0, np.zeros((0, 2)), False
+        model, method, guarding = self._backend.model, self.method, [0] * 4
+        variant: tuple[float, ...] = (0.0, 0.0)
         if mode != PROJECT:
-            follow = FollowPlan(self._backup, system.horizon_steps, accepts_drift=system.horizon is not None)
-            plans, _ = self._backend.routine(follow, self._plan_size, repeats=True).handle
-            variants = self._backup.variants(model)
-            retreats = bool(self._backup.regulator or model.disturbance) and not model.choices
-        sizes = self._block, model.n, model.m, model.k, self._rows.width
-        guarding = system.horizon_steps, workspace_size(model.k, model.m), self._plan_size
-        options = bool(model.disturbance), retreats, len(variants), len(model.choices)
-        reals = np.r_[tuning(method.solver), method.sidestep, variants.ravel(), np.ravel(model.choices)]
-        return np.array([mode, *sizes, rows, plans, parameters, *guarding, *options]), reals
+            guard, plans = self.guarding
+            decide, variant = compiled(guard, sum(guard.sizes)), guard.variants[0]
+            guarding = [plans.handle[0], decide.address, plans.width, sum(guard.sizes)]
+        size = memory_size(model.m, model.k, self._block, self.rows.width + sum(guarding[2:]))
+        self._memory = np.zeros(max(size, len(self._memory)))
+        sizes = self._block, model.n, model.m, model.k, self.rows.width
+        numbers = [mode, *sizes, *self.rows.handle, workspace_size(model.k, model.m), *guarding]
+        return np.array(numbers), np.r_[tuning(method.solver), method.sidestep, variant, np.ravel(model.choices)]
 
 
 def check_finite(states: Floats) -> None:

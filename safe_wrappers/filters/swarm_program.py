@@ -95,24 +95,23 @@ class SwarmProgram:
         if differentiable is None:
             return Constraints(SparseRows(joint.values, joint.columns), joint.b, *joint.bounds)
 
-        m, own = self._model.m, self._own.differentiable(differentiable)
-        swarm, row = np.nonzero(joint.margins != kernels.PADDING)
-        first, second = (swarm * self._system.num_agents + joint.columns[swarm, row, side] // m for side in (0, m))
-        margin, alone = joint.margins[swarm, row], first == second
-        A, b, low, high = (own[:, columns] for columns in Rows.columns(self._model))
-        table = torch.zeros(*joint.b.shape, 2 * m + 1, dtype=torch.float64)
-        singles = torch.cat([A.unflatten(1, (-1, m)), 0 * A.unflatten(1, (-1, m)), b[..., None]], dim=2)
-        table[swarm[alone], row[alone]] = singles[first[alone], margin[alone]]
-        if (paired := ~alone).any():
-            k = self._backends[1].model.k
-            results = self._pair.differentiable(torch.cat([differentiable[i[paired]] for i in (first, second)], dim=1))
-            doubles = torch.cat(
-                [results[:, : 2 * m * k].unflatten(1, (k, -1)), results[:, 2 * m * k : -k, None]], dim=2
-            )
-            table[swarm[paired], row[paired]] = doubles[np.arange(len(results)), margin[paired]]
-        rows = SparseRows(with_gradient_of(torch.from_numpy(joint.values), table[..., :-1]), joint.columns)
-        offsets = with_gradient_of(torch.from_numpy(joint.b), table[..., -1])
-        return Constraints(rows, offsets, *(bound.reshape(joint.bounds.shape[1:]) for bound in (low, high)))
+        own, m, k = self._own.differentiable(differentiable), self._model.m, self._backends[1].model.k
+        A, b, low, high = Rows.columns(self._model)
+        agents = joint.columns[..., ::m] // m + self._system.num_agents * np.arange(len(joint.b))[:, None, None]
+        paired, margins = agents[..., 0] != agents[..., 1], joint.margins[..., None]
+        pairs = differentiable.index_select(0, torch.from_numpy(agents[paired].ravel()))
+        results = self._pair.differentiable(pairs.view(-1, 2 * self._model.n)) if len(pairs) else pairs
+        # Each row's values and offset are picked from one pool, whose first entry is a zero.
+        pool, entries = torch.cat([own.new_zeros(1), own.flatten(), results.flatten()]), np.arange(2 * m)
+        places = np.concatenate([A.start + m * margins + entries, b.start + margins], axis=2)
+        places = (1 + agents[..., :1] * own.shape[1] + places) * (margins != kernels.PADDING)
+        places[..., m:-1] = 0
+        starts = 1 + own.numel() + self._pair.width * np.arange(len(results))[:, None]
+        places[paired] = starts + np.hstack([2 * m * margins[paired] + entries, 2 * m * k + margins[paired]])
+        values = torch.from_numpy(np.concatenate([joint.values, joint.b[..., None]], axis=2))
+        table = with_gradient_of(values, pool.index_select(0, torch.from_numpy(places.ravel())).view_as(values))
+        bounds = (own[:, columns].reshape(joint.bounds.shape[1:]) for columns in (low, high))
+        return Constraints(SparseRows(table[..., :-1], joint.columns), table[..., -1], *bounds)
 
     def _find_rows(self, states: Floats) -> _Joint:
         agents, m, contact = self._system.num_agents, self._model.m, self._contact
@@ -168,14 +167,18 @@ class SwarmProgram:
 
     @cached_property
     def _plans(self) -> tuple[list[int], Ints, Floats]:
-        """The handles of the guard's routines, the position's entries, and the guard's tuning."""
+        """The handles and widths of the guard's routines, the position's entries, and the guard's tuning."""
         (own, pair), agent, contact = self._backends, self._system.agent, self._contact
         follow = FollowPlan(self._backup, agent.horizon_steps, agent.horizon is not None, contact.position)
         meet = FollowEncounter(self._system.pair.structure)
         plans = own.routine(follow, follow.size(own.model), repeats=True, wide=True)
         encounters = pair.routine(meet, meet.size(pair.model), repeats=True)
         reals = np.array([contact.reach, *self._backup.common_variant(own.model)])
-        return [*plans.handle, *encounters.handle], np.array(contact.position, int), reals
+        return (
+            [*plans.handle, *encounters.handle, plans.width, encounters.width],
+            np.array(contact.position, int),
+            reals,
+        )
 
     @cached_property
     def _checking(self) -> tuple[Ints, int]:

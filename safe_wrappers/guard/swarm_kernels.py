@@ -11,9 +11,10 @@ from typing import NamedTuple
 from .._arrays import Floats, Ints
 from .._jit import helper, inlined, kernel
 from .._span_kernels import ZERO, Matrix, Vector, integers, matrix, vector
+from ..solver.vector_kernels import copy
 from ..systems.kernels import run
 from ..systems.neighbour_kernels import BALL, RADIUS, distance_squared, fit, overlapping, search_size
-from .kernels import CERTIFIED, FAILED, HEADER, PATH, PAUSED, RESERVE, RUNNING, VERDICT, floor_after, load, plan_size
+from .kernels import CERTIFIED, FAILED, HEADER, PATH, PAUSED, RUNNING, VERDICT, floor_after, load
 
 # The columns of an agent's notes, after which comes the action that leads away from margins that are close.
 SHARE, UNSAFE, CAN_RETREAT, STAGE, STALE, MOVED, GROWN, CONFLICT, LENGTH, STRIDE, REACH, RESUME, NOTES = range(13)
@@ -38,6 +39,8 @@ class Settings(NamedTuple):
     own_parameters: int
     follow_encounters: int
     pair_parameters: int
+    plan: int  # the sizes of their rows
+    encounter: int
     horizon: int
     steps: int  # room in each trail
     most_steps: int
@@ -66,7 +69,7 @@ class Swarm(NamedTuple):
 
 def memory_size(s: Settings) -> int:
     per_agent = s.k + BALL + s.steps * (BALL + s.m + s.n)
-    per_block = HEADER + 2 * s.m + 2 * s.n + 4 * s.k + 4 + 2 * s.m + 6 * s.n + 2
+    per_block = s.plan + s.encounter + 2
     return s.agents * per_agent + s.block * per_block + 2 * s.pairs + search_size(s.agents)
 
 
@@ -78,19 +81,13 @@ def _parts(swarm: Swarm, i: int) -> tuple[Vector, Vector, Vector]:
     return vector(row, at, s.n), vector(row, at + s.n, s.k), vector(row, at + s.n + s.k, s.m)
 
 
-@inlined
-def _copy(target: Vector, at: int, source: Vector, start: int, count: int) -> None:
-    for e in range(count):
-        target[at + e] = source[start + e]
-
-
 @helper
 def _start_plan(swarm: Swarm, i: int, plan: Vector) -> None:
     s, note = swarm.settings, swarm.notes[i]
     magnitudes, leeways, fallback = _parts(swarm, i)
     cushion = 1.0 if note[SHARE] else -math.inf
     variant = vector(swarm.tuning, 1, 2)
-    load(plan, 1.0, cushion, RESERVE, variant, fallback, swarm.states[i], magnitudes, swarm.floors[i])
+    load(plan, cushion, variant, fallback, swarm.states[i], magnitudes, s.k)
     for j in range(s.m):
         aim = note[NOTES + j] if note[SHARE] == RETREAT else swarm.proposals[i, j]
         plan[HEADER + j] = aim if note[SHARE] == 1.0 else fallback[j] + abs(note[SHARE]) * (aim - fallback[j])
@@ -98,9 +95,9 @@ def _start_plan(swarm: Swarm, i: int, plan: Vector) -> None:
     for j in range(s.k):
         if leeways[j] < 0.0 or note[STAGE] == LOST:
             floors[j] = -math.inf
-        elif not note[SHARE]:
-            floors[j] = 0.0
-    _copy(swarm.trails[i * s.steps], BALL + s.m, swarm.states[i], 0, s.n)
+        else:
+            floors[j] = swarm.floors[i, j] if note[SHARE] else 0.0
+    copy(swarm.trails[i * s.steps], BALL + s.m, swarm.states[i], 0, s.n)
     note[LENGTH] = note[STRIDE] = 0.0
 
 
@@ -113,9 +110,9 @@ def _record(swarm: Swarm, i: int, t: int, plan: Vector) -> None:
     for axis in range(len(swarm.position)):
         step[axis] = (step[BALL + s.m + swarm.position[axis]] + state[swarm.position[axis]]) / 2
     step[RADIUS], plan[PATH] = plan[PATH] / 2, 0.0
-    _copy(step, BALL, plan, HEADER, s.m)
+    copy(step, BALL, plan, HEADER, s.m)
     if t + 1 < s.steps:
-        _copy(swarm.trails[i * s.steps + t + 1], BALL + s.m, state, 0, s.n)
+        copy(swarm.trails[i * s.steps + t + 1], BALL + s.m, state, 0, s.n)
     note[LENGTH], note[STRIDE] = t + 1.0, max(note[STRIDE], 2.0 * step[RADIUS])
 
 
@@ -247,10 +244,10 @@ def _start_encounter(swarm: Swarm, p: int, i: int, j: int, t: int) -> None:
     for side in range(2):
         agent = swarm.owners[2 * p + side] = j if side else i
         step, at = _step_of(swarm, agent, t), 4 + 2 * s.m + side * s.n
-        _copy(row, 4 + side * s.m, step, BALL, s.m)
-        _copy(row, at, step, BALL + s.m, s.n)
-        _copy(row, at + 2 * s.n, swarm.states[agent], 0, s.n)
-        _copy(row, at + 4 * s.n, _parts(swarm, agent)[0], 0, s.n)
+        copy(row, 4 + side * s.m, step, BALL, s.m)
+        copy(row, at, step, BALL + s.m, s.n)
+        copy(row, at + 2 * s.n, swarm.states[agent], 0, s.n)
+        copy(row, at + 4 * s.n, _parts(swarm, agent)[0], 0, s.n)
 
 
 @inlined
@@ -333,13 +330,13 @@ def check_swarms(
     """
     s = Settings(
         numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5], numbers[6],
-        numbers[7], numbers[8], numbers[9], numbers[10], numbers[11], numbers[12],
+        numbers[7], numbers[8], numbers[9], numbers[10], numbers[11], numbers[12], numbers[13], numbers[14],
     )  # fmt: skip
     count, n, m, k, width = s.agents, s.n, s.m, s.k, limits.shape[1]
     floors = matrix(memory, 0, count, k)
     balls = matrix(floors, count * k, count, BALL)
-    plans = matrix(balls, count * BALL, s.block, plan_size(n, m, k))
-    encounters = matrix(plans, s.block * len(plans[0]), s.block, 4 + 2 * m + 6 * n)
+    plans = matrix(balls, count * BALL, s.block, s.plan)
+    encounters = matrix(plans, s.block * len(plans[0]), s.block, s.encounter)
     rest = vector(encounters, s.block * len(encounters[0]), 0)
     owners, pairs = integers(rest, 0, 2 * s.block), integers(rest, 2 * s.block, 2 * s.pairs)
     trails = matrix(rest, len(owners) + len(pairs), count * s.steps, BALL + m + n)
@@ -355,5 +352,5 @@ def check_swarms(
         if outcome != DONE:
             return outcome
         for i in range(count):
-            _copy(vector(actions, (first + i) * m, m), 0, trails[i * s.steps], BALL, m)
+            copy(vector(actions, (first + i) * m, m), 0, trails[i * s.steps], BALL, m)
     return DONE

@@ -65,11 +65,6 @@ class Tube(Record):
         bounds = torch.tensor(model.disturbance)
         return torch.where(bounds > 0, 0.25 * bounds, 0.05 * spread)
 
-    def where(self, condition: Tensor, other: "Tube") -> "Tube":
-        return Tube(
-            *(torch.where(condition, *pair) for pair in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
-
 
 def _tracked(structure: Structure) -> list[int]:
     return np.flatnonzero(structure.relevant & (structure.steered | ~structure.inert)).tolist()

@@ -50,6 +50,12 @@ def fill(target: Vector, value: float) -> None:
 
 
 @inlined
+def copy(target: Vector, at: int, source: Vector, start: int, count: int) -> None:
+    for e in range(count):
+        target[at + e] = source[start + e]
+
+
+@inlined
 def norm(row: Vector) -> float:
     """Safe where the squares would overflow or vanish."""
     squares = dot(row, row)

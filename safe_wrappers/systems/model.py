@@ -67,6 +67,23 @@ class Record:
         parts = flat.split([math.prod(shape) for shape in shapes], dim=-1)
         return cls(*(part.reshape((*flat.shape[:-1], *s)) for part, s in zip(parts, shapes, strict=True)))
 
+    @classmethod
+    def zeros(cls, shapes: list[tuple[int, ...]]) -> Self:
+        return cls(*map(torch.zeros, shapes))
+
+    def changed(self, **changes: Tensor | float) -> Self:
+        """A number fills the whole field."""
+        return type(self)(**vars(self) | {name: _filled(getattr(self, name), new) for name, new in changes.items()})
+
+    def where(self, condition: Tensor, other: Self) -> Self:
+        """This record where the condition holds, and the other elsewhere."""
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return type(self)(*(own if own is theirs else torch.where(condition, own, theirs) for own, theirs in pairs))
+
+
+def _filled(field: Tensor, value: Tensor | float) -> Tensor:
+    return value.to(field.dtype) if isinstance(value, Tensor) else torch.full_like(field, value)
+
 
 def margins_at(model: Model, x: Tensor) -> Tensor:
     return model.h0(x)

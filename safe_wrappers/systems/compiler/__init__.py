@@ -1,6 +1,7 @@
 """From torch code to machine code: trace into a CasADi scalar graph, differentiate there, emit with LLVM."""
 
 from .backend import CompiledBackend
+from .plain import compiled, traced
 from .symbolic import Untraceable
 
-__all__ = ["CompiledBackend", "Untraceable"]
+__all__ = ["CompiledBackend", "Untraceable", "compiled", "traced"]

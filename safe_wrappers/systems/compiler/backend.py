@@ -116,9 +116,8 @@ class CompiledRoutine(Routine):
         self._row, self._result = row, ca.cse(result)
         self._symbols = backend.parameters.symbols()
         backend.refresh()
-        self._code = MachineCode(
-            ca.Function("routine", [self._symbols, row], [ca.densify(self._result)]), repeats, wide
-        )
+        self.graph = ca.Function("routine", [self._symbols, row], [ca.densify(self._result)])
+        self._code = MachineCode(self.graph, repeats, wide)
         self.handle = (self._code.address, backend.parameters.values.ctypes.data)
 
     def differentiable(self, table: Tensor) -> Tensor:

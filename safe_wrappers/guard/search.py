@@ -1,0 +1,319 @@
+"""The guard's decisions for one state: which plan to try next, and what to make of each verdict.
+
+A search passes through stages, each of which tries a few plans and then names another stage or an outcome.
+`Guard` is a formula that takes one verdict and starts the next plan, so the filter and an exported policy
+run the same search, with nothing around it but a loop.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..systems.model import Model, Record, finite_or
+from .kernels import (
+    ACCEPTED,
+    BLEND,
+    CERTIFIED,
+    CHANGED,
+    EXPOSED,
+    LEAST_FLOOR,
+    LIMIT_HARM,
+    LOST,
+    MEASURE,
+    PROPOSE,
+    RECOVER,
+    RESERVE,
+    RETREAT,
+    SURVEY,
+    WIN_BACK,
+    WIN_BACK_AT_ALL,
+)
+from .plan import FollowPlan, Plan
+
+BISECTIONS = 7
+LONGEST_RETREAT = 32  # steps
+HELD_STILL = 0.05  # share of the proposal
+
+Table = tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Search(Record):
+    """In a row, it is followed by its plan and by `Given`. `kernels` reads the fields up to `action` by position."""
+
+    stage: Tensor
+    tries: Tensor  # plans that have ended in this stage
+    share: Tensor  # of the proposal in a blend that is certified
+    variant: Tensor  # of the backup, once one has shown the state to be recoverable
+    survival: Tensor  # with `margin`, the rank of the best plan in this stage
+    margin: Tensor
+    action: Tensor  # the one being tried, and in the end the answer
+    fallback: Tensor
+    floor: Tensor  # the clearance that plans must keep, once it has been measured
+
+    def go_to(self, stage: int, **changes: Tensor | float) -> "Search":
+        return self.changed(**{"stage": stage, "tries": 0, "survival": -math.inf, "margin": -math.inf} | changes)
+
+    def try_again(self, most: int, then: "Search") -> "Search":
+        return self.changed(tries=self.tries + 1).where(self.tries + 1 < most, then)
+
+
+@dataclass(frozen=True)
+class Given(Record):
+    proposal: Tensor
+    state: Tensor
+    A: Tensor
+    b: Tensor
+    low: Tensor
+    high: Tensor
+    magnitudes: Tensor
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Depends on nothing of the model but these facts, so it is compiled even where the model cannot be.
+
+    Attributes:
+        plan_shapes: Those of `Plan`.
+        variants: Of the backup. A state is recoverable if any of them is certified.
+        choices: The allowed actions, if they are discrete.
+        retreats: Whether a system that is held still should try what its rows ask of the backup's action.
+    """
+
+    n: int
+    m: int
+    k: int
+    plan_shapes: tuple[tuple[int, ...], ...]
+    variants: Table
+    choices: Table
+    horizon: int
+    disturbed: bool
+    retreats: bool
+
+    @staticmethod
+    def of(model: Model, follow: FollowPlan) -> "Guard":
+        backup, disturbed = follow.backup, bool(model.disturbance)
+        shapes, variants = (
+            tuple(Plan.shapes(model, follow.structure)),
+            tuple(map(tuple, backup.variants(model).tolist())),
+        )
+        retreats = (disturbed or bool(backup.regulator)) and not model.choices
+        return Guard(model.n, model.m, model.k, shapes, variants, model.choices, follow.horizon, disturbed, retreats)
+
+    @property
+    def shapes(self) -> list[list[tuple[int, ...]]]:
+        """Of the three records in a row."""
+        n, m, k = (self.n,), (self.m,), (self.k,)
+        return [[*[()] * 6, m, m, k], list(self.plan_shapes), [m, n, k + m, k, m, m, n]]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [sum(map(math.prod, shapes)) for shapes in self.shapes]
+
+    def __call__(self, row: Tensor) -> Tensor:
+        """A search begins with −1 tries and a plan that has failed. One that has ended starts a plan all the same."""
+        (searching, planned, fixed), shapes = row.split(self.sizes), self.shapes
+        before, ended = Search.unpack(searching, shapes[0]), Plan.unpack(planned, shapes[1])
+        given, passed = Given.unpack(fixed, shapes[2]), ended.verdict == CERTIFIED
+        stages, now = self._stages(given), before
+        for number, stage in stages.items():
+            now = stage.conclude(before, ended, passed).where(before.stage == number, now)
+        plan = stages[PROPOSE].start(now)
+        for number, stage in list(stages.items())[1:]:
+            plan = stage.start(now).where(now.stage == number, plan)
+        now = now.changed(action=torch.where(now.stage < ACCEPTED, plan.action, now.action))
+        return torch.cat([now.pack(), plan.pack(), fixed])
+
+    def _stages(self, given: Given) -> dict[int, "_Stage"]:
+        hold = partial(_Hold, self, given)
+        stages: dict[int, _Stage] = {PROPOSE: _Propose(self, given, MEASURE if self.disturbed else RECOVER)}
+        if self.disturbed:  # the backup only stops, so ground that a steady push has taken must be won back
+            stages[MEASURE] = _Recover(self, given, WIN_BACK, floor=1.0, authorities=(RESERVE,))
+            stages[WIN_BACK] = hold(WIN_BACK_AT_ALL, LONGEST_RETREAT, RESERVE, floor=1.0, found=CHANGED)
+            stages[WIN_BACK_AT_ALL] = hold(RECOVER, LONGEST_RETREAT, 1.0, floor=0.0, found=CHANGED)
+        stages[RECOVER] = _Recover(self, given, SURVEY, floor=0.0, authorities=(1.0, RESERVE))
+        stages[BLEND] = _Blend(self, given, CHANGED)
+        if self.retreats:
+            stages[RETREAT] = _Retreat(self, given, CHANGED)
+        stages[SURVEY] = _Survey(self, given, LIMIT_HARM)
+        stages[LIMIT_HARM] = hold(LOST, self.horizon, RESERVE, floor=None, found=LOST)
+        return stages
+
+
+@dataclass(frozen=True)
+class _Stage:
+    guard: Guard
+    given: Given
+    then: int  # where a search goes when this stage has no more to try
+
+    def start(self, search: Search) -> Plan:
+        raise NotImplementedError
+
+    def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
+        raise NotImplementedError
+
+    def _plan(self, action: Tensor, variant: Tensor | int, floor: Tensor | float, **settings: Tensor | float) -> Plan:
+        """By default the action is held for one step, and must keep its room and leave the backup a reserve."""
+        lookahead, straight = _pick(self.guard.variants, variant)
+        return Plan.zeros(list(self.guard.plan_shapes)).changed(
+            **{"hold": 1, "cushion": 1, "authority": RESERVE, "piece": 1} | settings,
+            **{"lookahead": lookahead, "straight": straight, "slowest": math.inf, "lowest": math.inf},
+            **{"action": action, "state": self.given.state, "magnitudes": self.given.magnitudes, "floor": floor},
+        )
+
+    def _blend(self, search: Search, share: Tensor) -> Tensor:
+        proposal = self.given.proposal
+        return torch.where(share == 1, proposal, search.fallback + share * (proposal - search.fallback))
+
+
+class _Propose(_Stage):
+    """The proposal before each variant of the backup; then any other allowed actions, nearest first."""
+
+    def start(self, search: Search) -> Plan:
+        rank, variant = _divided(search.tries, len(self.guard.variants))
+        proposal = self.given.proposal
+        return self._plan(ranked(self.guard.choices, proposal, rank) if self.guard.choices else proposal, variant, 1.0)
+
+    def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
+        variants, others = len(self.guard.variants), max(len(self.guard.choices), 1)
+        found = search.go_to(ACCEPTED, share=1).where(search.tries < variants, search.go_to(CHANGED))
+        return found.where(passed, search.try_again(variants * others, search.go_to(self.then)))
+
+
+@dataclass(frozen=True)
+class _Recover(_Stage):
+    """The backup alone. Where it is certified, its first action is the fallback, and proposals need do no better.
+
+    So a state that rounding has pushed into its room is neither flagged nor frozen.
+    """
+
+    floor: float
+    authorities: tuple[float, ...]
+
+    def start(self, search: Search) -> Plan:
+        variant, way = _divided(search.tries, len(self.authorities))
+        authority = _pick(tuple((each,) for each in self.authorities), way)[0]
+        return self._plan(self.given.proposal, variant, self.floor, hold=0, authority=authority)
+
+    def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
+        search = search.changed(fallback=torch.where(passed | (search.tries == 0), plan.first_action, search.fallback))
+        floor = torch.where(plan.lowest > LEAST_FLOOR, plan.lowest.clamp(max=1), 0.0)
+        # With its full room to keep, the proposal has failed already, so the blend starts at a half.
+        skipped = 0.0 if self.guard.choices else (floor == 1).all()
+        found = search.go_to(
+            BLEND, tries=skipped, floor=floor, variant=_divided(search.tries, len(self.authorities))[0]
+        )
+        most = len(self.guard.variants) * len(self.authorities)
+        return found.where(passed, search.try_again(most, search.go_to(self.then)))
+
+
+class _Blend(_Stage):
+    """From the fallback towards the proposal, by a bisection that keeps only points that it has tested."""
+
+    def start(self, search: Search) -> Plan:
+        return self._plan(self._blend(search, search.share + self._extra(search)), search.variant, search.floor)
+
+    def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
+        search = search.changed(share=search.share + passed * self._extra(search))
+        last = search.go_to(self.then, action=self._blend(search, search.share))
+        if self.guard.retreats:
+            last = search.go_to(RETREAT).where(search.share < HELD_STILL, last)
+        most = 1 if self.guard.choices else 1 + BISECTIONS
+        return search.go_to(ACCEPTED).where(search.share == 1, search.try_again(most, last))
+
+    def _extra(self, search: Search) -> Tensor:
+        return _pick(tuple((0.5**tries,) for tries in range(1 + BISECTIONS)), search.tries)[0]
+
+
+class _Retreat(_Stage):
+    """The fallback, moved onto the rows that it violates."""
+
+    def start(self, search: Search) -> Plan:
+        action, given = search.fallback, self.given
+        for row, bound in zip(given.A, given.b, strict=True):
+            action = action - finite_or((row @ action - bound).relu() / (row @ row), 0.0) * row
+        return self._plan(action.clamp(given.low, given.high), search.variant, search.floor)
+
+    def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
+        otherwise = search.go_to(self.then, action=self._blend(search, search.share))
+        return search.go_to(CHANGED, share=0).where(passed & (search.action != search.fallback).any(), otherwise)
+
+
+class _Survey(_Stage):
+    """A plan that stops at its first piece shows which margins are crossed already. Those set no floor."""
+
+    def start(self, search: Search) -> Plan:
+        return self._plan(self.given.proposal, 0, math.inf, hold=0, authority=1)
+
+    def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
+        return search.go_to(self.then, floor=torch.where(plan.before >= 0, 0.0, -math.inf))
+
+
+@dataclass(frozen=True)
+class _Hold(_Stage):
+    """Holds various actions for 1, 2, 4, … steps before the backup, until one keeps to the floor.
+
+    The best so far is the fallback: the one that first crosses a margin latest, and then ends furthest from one.
+    """
+
+    longest: int
+    authority: float
+    floor: float | None  # by default, the search's own
+    found: int
+
+    def start(self, search: Search) -> Plan:
+        doublings, move = _divided(search.tries, 2 + len(self._moves()))
+        hold = _pick(tuple((2.0**count,) for count in range(self.longest.bit_length())), doublings)[0]
+        floor, variant = search.floor if self.floor is None else self.floor, len(self.guard.variants) // 2
+        action = self._varied(search.fallback, move)
+        return self._plan(action, variant, floor, hold=hold, cushion=-math.inf, authority=self.authority)
+
+    def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
+        crosses = (plan.after < 0) & (plan.before >= 0)
+        crossing = torch.where(crosses, plan.before / (plan.before - plan.after), 1.0).min()
+        survival = torch.where(plan.verdict == EXPOSED, 1e300, plan.steps + plan.elapsed + crossing * plan.piece)
+        survival = torch.where(passed, math.inf, survival)
+        margin = torch.where(plan.after.isnan(), -math.inf, plan.after).min()
+        better = (survival > search.survival) | ((survival == search.survival) & (margin > search.margin))
+        search = search.changed(survival=survival, margin=margin, fallback=search.action).where(better, search)
+
+        moves, search = 2 + len(self._moves()), search.changed(action=search.fallback)
+        found = (search.survival == math.inf) & (_divided(search.tries, moves)[1] == moves - 1)
+        most = moves * self.longest.bit_length()
+        return search.go_to(self.found).where(found, search.try_again(most, search.go_to(self.then)))
+
+    def _moves(self) -> Table:
+        """The allowed actions; or the bound, −1 or 1, that each input goes to: one at a time, then the corners."""
+        m = self.guard.m
+        alone = [tuple(float(side * (j == moved)) for j in range(m)) for moved in range(m) for side in (-1, 1)]
+        corners = [tuple(2.0 * (bits >> j & 1) - 1 for j in range(m)) for bits in range(2**m if 2 <= m <= 3 else 0)]
+        return self.guard.choices or (*alone, *corners)
+
+    def _varied(self, best: Tensor, move: Tensor) -> Tensor:
+        """The best so far, the proposal, and then each of the moves."""
+        given, moved = self.given, _pick(self._moves(), move - 2)
+        best = torch.where(move == 1, given.proposal, finite_or(best, given.proposal))
+        if not self.guard.choices:
+            bound = finite_or(torch.where(moved > 0, given.high, given.low), best + moved * (1 + best.abs()))
+            moved = torch.where(moved == 0, best, bound)
+        return torch.where(move < 2, best, moved)
+
+
+def ranked(choices: Table, target: Tensor, rank: Tensor | int) -> Tensor:
+    """The choice that is nearest to the target after `rank` others. Ties go by order."""
+    table, order = torch.tensor(choices), torch.arange(len(choices))
+    distances = ((table - target) ** 2).sum(dim=1)
+    ahead = (distances < distances[:, None]) | ((distances == distances[:, None]) & (order < order[:, None]))
+    return (ahead.sum(dim=1) == rank).double() @ table
+
+
+def _pick(table: Table, index: Tensor | int) -> Tensor:
+    return (torch.arange(len(table)) == index).double() @ torch.tensor(table)
+
+
+def _divided(count: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    quotient = ((count + 0.5) / size).floor()
+    return quotient, count - size * quotient

@@ -1,0 +1,24 @@
+"""Formulas that need no model."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import casadi as ca
+import torch
+from torch import Tensor
+
+from .codegen import MachineCode
+from .tracer import Tracer
+
+
+def traced(formula: Callable[[Tensor], Tensor], entries: int) -> Any:
+    """As a CasADi function of no parameters and a row."""
+    row = ca.SX.sym("row", entries)
+    result = Tracer(lambda tensor: None).trace(formula, (row, torch.zeros(entries)))
+    return ca.Function("routine", [ca.SX(0, 1), row], [ca.densify(ca.cse(result))])
+
+
+@cache
+def compiled(formula: Callable[[Tensor], Tensor], entries: int) -> MachineCode:
+    return MachineCode(traced(formula, entries), repeats=False, wide=False)
