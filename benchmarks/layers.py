@@ -1,5 +1,7 @@
 """Each differentiable QP layer as a job: forward, then backward to the action, A and b. Jobs return the answer."""
 
+from functools import cache
+
 import numpy as np
 import torch
 
@@ -33,13 +35,13 @@ def ours(action, A, b, solver=sw.DYS()):  # noqa: B008
     return torch_job(lambda u, A, b: sw.project(u, rows(A), b, low=-1, high=1, solver=solver).action, action, values, b)
 
 
-def moreau(action, A, b):
+@cache
+def moreau_solver(batch, k, m):
     import moreau
     from moreau.torch import Solver
 
-    batch, k, m = A.shape
     inputs = torch.arange(m)
-    solver = Solver(
+    return Solver(
         n=m,
         m=k + 2 * m,
         P_row_offsets=torch.arange(m + 1),
@@ -49,7 +51,11 @@ def moreau(action, A, b):
         cones=moreau.Cones(num_nonneg_cones=k + 2 * m),
         settings=moreau.Settings(solver="active_set", device="cpu", batch_size=batch),
     )
-    ones = np.ones((batch, m))
+
+
+def moreau(action, A, b):
+    batch, k, m = A.shape
+    solver, ones = moreau_solver(batch, k, m), np.ones((batch, m))
     values, offsets, P = np.hstack([A.reshape(batch, -1), ones, -ones]), np.hstack([b, ones, ones]), torch.tensor(ones)
     return torch_job(lambda q, A, b: solver.solve(P, A, q, b).x.reshape(batch, m), -action, values, offsets)
 

@@ -117,7 +117,7 @@ class Simulation:
     def differentiate(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         table, n = torch.cat([states, actions.to(states)], dim=-1), self.arena.state_dim
         routine = system_of(self.arena, self.dt).backend().routine(_Smooth(self.arena), n + 2)
-        results = routine.differentiable(table.flatten(0, -2)).view(*states.shape[:-1], -1)
+        results = routine.differentiable(table.flatten(0, -2).cpu()).view(*states.shape[:-1], -1).to(states)
         return results[..., :n], results[..., n], results[..., n + 1 :]
 
     def view(self, window: bool) -> "Canvas":

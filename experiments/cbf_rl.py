@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
-from harness import in_parallel, options, spread, two_panels, write_table
+from harness import in_parallel, options, panels_of, spread, write_table
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.utils import LinearSchedule
@@ -142,7 +142,7 @@ if __name__ == "__main__":
     given = options(__doc__)
     sizes = (24_000, 20) if given.quick else (STEPS, TESTS)
     jobs = [(observation, seed, *sizes) for seed in range(given.seeds) for observation in OBSERVATIONS]
-    results, rows, (figure, panels) = in_parallel(train, jobs), [], two_panels()
+    results, rows, (figure, panels) = in_parallel(train, jobs), [], panels_of(2)
     for index, (observation, colour) in enumerate(OBSERVATIONS.items()):
         curves, collisions, minutes = map(np.array, zip(*results[index::2], strict=True))
         rows.append(

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import torch
-from harness import in_parallel, options, spread, two_panels, write_table
+from harness import in_parallel, options, panels_of, spread, write_table
 from matplotlib.patches import Ellipse
 
 import safe_wrappers as sw
@@ -120,7 +120,7 @@ if __name__ == "__main__":
         rows.append([name, f"{cost:.1f}", count, ""])
     write_table(given.out / "hardnet.md", ["Policy", "Test cost", "Violations", "Minutes on one core"], rows)
 
-    figure, (learning, plane) = two_panels()
+    figure, (learning, plane) = panels_of(2)
     for curve in curves:
         learning.plot(np.convolve(curve, np.ones(10) / 10, "valid"), color="#2563eb", linewidth=1)
     for cost, name in ((518.85, "HardNet, test"), (487.9, "trajectory optimisation, test")):

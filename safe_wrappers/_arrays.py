@@ -12,14 +12,15 @@ Ints: TypeAlias = NDArray[np.int64]
 Values: TypeAlias = ArrayLike | Tensor
 
 
-DOUBLE = np.dtype(np.float64)
+DOUBLE, CPU = np.dtype(np.float64), torch.device("cpu")
+_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
 
 
 def refuse_export() -> None:
-    if torch._C._get_tracing_state() or torch.compiler.is_exporting():
+    if torch._C._get_tracing_state() or torch.compiler.is_exporting() or torch._C._get_dispatch_mode(_MAKE_FX):
         raise RuntimeError(
             "A safety filter cannot be traced or exported: the graph would keep one constant answer "
-            "and lose the filter. Save the model with save(), and run it with predict()."
+            "and lose the filter. Use `safe-wrappers export RUN` or safe_wrappers.export.export_onnx, which keep it."
         )
 
 
@@ -46,10 +47,23 @@ def _numpy(tensor: Tensor) -> NDArray[Any]:
 
 
 def first_tensor(*values: object) -> Tensor | None:
+    """The one whose device the results take. As in torch, a single number on the CPU goes with any device."""
+    first = None
     for value in values:
-        if isinstance(value, Tensor):
-            return value
-    return None
+        if not isinstance(value, Tensor) or (first is not None and value.is_cpu and (first.is_cpu or not value.ndim)):
+            continue
+        if first is None or (first.is_cpu and not first.ndim):
+            first = value
+        elif value.device != first.device:
+            raise ValueError(
+                f"The tensors are on different devices, {first.device} and {value.device}. Move them to one with .to()."
+            )
+    return first
+
+
+def device_for_doubles(tensor: Tensor | None) -> torch.device:
+    """Where to do float64 work for a caller's tensor. Apple's GPUs have none."""
+    return CPU if tensor is None or tensor.is_cpu or tensor.is_mps else tensor.device
 
 
 def needs_gradient(*values: object) -> bool:
@@ -63,13 +77,15 @@ def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
     return value.detach() + (stand_in - stand_in.detach()).to(value)
 
 
-def like(values: NDArray[Any], example: Values) -> Any:
+def like(values: NDArray[Any] | Tensor, example: Values) -> Any:
     """`values` as the kind of array that `example` is: its device and, for floats, its precision."""
     if isinstance(example, Tensor):
-        tensor = torch.from_numpy(np.asarray(values))
-        if example.dtype is not tensor.dtype and values.dtype.kind == "f" and example.is_floating_point():
+        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))
+        if example.dtype is not tensor.dtype and tensor.is_floating_point() and example.is_floating_point():
             tensor = tensor.to(example.dtype)
-        return tensor if example.is_cpu else tensor.to(example.device)
+        return tensor if example.is_cpu and tensor.is_cpu else tensor.to(example.device)
+    if isinstance(values, Tensor):
+        values = _numpy(values)
     if values.dtype.kind == "f" and isinstance(example, np.ndarray) and example.dtype.kind == "f":
         return values.astype(example.dtype, copy=False)
     return values

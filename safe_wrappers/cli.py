@@ -1,4 +1,4 @@
-"""`safe-wrappers train`, `eval` and `sweep`."""
+"""`safe-wrappers train`, `eval`, `sweep` and `export`."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="safe-wrappers", description="Reinforcement learning behind a safety filter.")
-    commands = parser.add_subparsers(required=True, metavar="{train,eval,sweep}")
+    commands = parser.add_subparsers(required=True, metavar="{train,eval,sweep,export}")
 
     train = commands.add_parser("train", help="train an agent", description="Train an agent behind a safety filter.")
     train.set_defaults(command=_train)
@@ -63,6 +63,11 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument(
         "--render", type=Path, nargs="?", const=True, metavar="FILE.gif", help="watch in a window, or write a GIF"
     )
+
+    export = commands.add_parser("export", help="write an ONNX file", description="Export a run with filter and guard.")
+    export.set_defaults(command=_export)
+    export.add_argument("folder", type=Path, metavar="DIR", help="the run")
+    export.add_argument("--out", type=Path, metavar="FILE", help="where to write it (default: DIR/policy.onnx)")
     return parser
 
 
@@ -126,3 +131,20 @@ def _evaluate(
         Task(settings, folder), run.load(), episodes, seed=seed, method=filter, gif=gif, window=render is True
     )
     print(json.dumps(results) if as_json else as_table(results))
+
+
+def _export(folder: Path, out: Path | None) -> None:
+    from .training.run import Run
+    from .training.task import Task, as_run_error
+
+    with as_run_error():
+        from .export import export_onnx
+
+    run, out = Run.open(folder), out or folder / "policy.onnx"
+    if run.settings.filter == "none":
+        raise RunError(f"{folder} has no filter, so the export would not be safe. Train with --filter dys or scaled.")
+    model = run.load()
+    with as_run_error():  # a SafePolicy's own filter is the one that `predict` runs
+        own = getattr(model.policy, "filter", None)
+        export_onnx(model, out, filter=own or Task(run.settings, folder).filter(run.settings.filter))
+    print(f"Wrote {out}, with the filter and the guard inside")

@@ -157,6 +157,4 @@ def test_rows_run_eight_at_a_time_give_numpys_answers():
     )
     expected = np.where(table[:, :1], table, expected)
     system = sw.System(lambda x: 0 * x, lambda x: torch.ones(1, 1), lambda x: x, state_dim=1, dt=0.1)
-    np.testing.assert_allclose(
-        system.backend().routine(count_down, 9, repeats=True, wide=True)(table), expected, 1e-15, 1e-15
-    )
+    np.testing.assert_allclose(system.backend().routine(count_down, 9, repeats=True)(table), expected, 1e-15, 1e-15)

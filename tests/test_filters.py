@@ -103,8 +103,8 @@ def test_one_state_a_batch_and_tensors_agree(method):
         singly = [
             [getattr(flt(x, u), name) for x, u in zip(*pair, strict=True)] for pair in zip(states, actions, strict=True)
         ]
-        np.testing.assert_array_equal(getattr(batch, name), singly)
-        np.testing.assert_array_equal(getattr(tensors, name).detach(), singly)
+        np.testing.assert_allclose(getattr(batch, name), singly, atol=1e-9)  # vector registers round differently
+        np.testing.assert_array_equal(getattr(tensors, name).detach(), getattr(batch, name))
     assert flt(np.zeros((0, 4)), np.zeros((0, 2))).action.shape == (0, 2)
 
 

@@ -48,11 +48,21 @@ def test_an_example_shows_what_it_says(name, pattern):
     assert re.search(pattern, run(sys.executable, ROOT / f"examples/{name}.py"))
 
 
-@pytest.mark.parametrize("name", ["hardnet", "cbf_rl"])
-def test_an_experiment_writes_its_table_and_its_plot(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "row", "column"),
+    [
+        ("hardnet", "Ours", "Violations"),
+        ("cbf_rl", "absolute", "Collisions in training"),
+        ("scaled_barrier", "scaled, guard on", "Contacts in training"),
+        ("dys_layer", "ours", "Contacts in training"),
+        ("defaults", "in the policy", "Contacts"),
+    ],
+)
+def test_an_experiment_writes_its_table_and_its_plot(name, row, column, tmp_path):
     table = run(sys.executable, ROOT / f"experiments/{name}.py", "--quick", "--seeds", "1", "--out", tmp_path)
     assert (tmp_path / f"{name}.md").read_text() in table
-    assert "| 0 |" in table.splitlines()[2]  # violations
+    header, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+    assert next(cells for cells in rows if row in cells)[header.index(column)] in ("0", "0 (0 to 0)")
     assert Image.open(tmp_path / f"{name}.png").width > 900
     assert name != "hardnet" or "| 948.3 |" in table  # the paper's own figure for its baseline
 

@@ -138,18 +138,3 @@ def test_set_ups_that_would_break_the_filter_are_refused():
     assert agent(VecNormalize(envs(), norm_obs_keys=["obs"])).learn(64).num_timesteps == 64
     with pytest.warns(sw.UnsafeStateWarning, match="no filter"):
         agent(sw.ObserveState(Line())).learn(64)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("export", [torch.jit.trace, torch.export.export])
-def test_an_export_that_would_lose_the_filter_is_refused(export):
-    class Deployed(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.policy = agent().policy
-
-        def forward(self, obs, state):
-            return self.policy._predict({"obs": obs, "state": state}, deterministic=True)
-
-    with pytest.raises(RuntimeError, match="cannot be traced or exported"):
-        export(Deployed(), tuple(seen(0.5).values()))

@@ -25,6 +25,12 @@ SWARM_SIDESTEP = 1.5
 
 _STATUSES, _UNSAFE = tuple(Status), Status.UNSAFE
 _NO_REPORT = np.zeros((0, 2))
+_CODES = np.arange(2 * STALLED)
+_FLAGS = [
+    np.array([guard & (_CODES % FEASIBLE != UNSAFE), _CODES & FEASIBLE > 0, _CODES >= STALLED])
+    for guard in (False, True)
+]
+"""`certified`, `feasible` and `stalled` for each code that a kernel gives, with the guard off and on."""
 
 Shape = tuple[int, ...]
 
@@ -84,7 +90,7 @@ class SafetyFilter:
     @property
     def gains(self) -> dict[str, Any]:
         """The barrier's gains by name: numbers, or the tensors that are learnable."""
-        self._current()
+        self.program()
         return dict(vars(self._barrier))
 
     @property
@@ -109,7 +115,7 @@ class SafetyFilter:
             and action.itemsize >= 4
             and self._fused
         ):  # one control step is all overhead, so it skips the batch handling below
-            program: SingleProgram = self._current()  # type: ignore[assignment]
+            program: SingleProgram = self.program()  # type: ignore[assignment]
             safe, double = action.astype(DOUBLE), action.dtype is DOUBLE
             code = program.run(program.filtering, state.astype(DOUBLE), safe, not double, _NO_REPORT)
             if code < 0:
@@ -123,16 +129,16 @@ class SafetyFilter:
         return self._filter_batch(state, action)
 
     def project(self, state: Values, action: Tensor) -> Tensor:
-        """The projection alone, as a policy's last layer, differentiable in the action and in learnable gains.
+        """The projection alone, as a policy's last layer, differentiable in the action, the state and learnable gains.
 
         It is not certified: execute only what calling the filter returns.
         """
         states, actions, batch = self._flatten(state, action)
-        through_rows = needs_gradient(*self._learnable.values())
+        through_rows = needs_gradient(state, *self._learnable.values())
         if through_rows or needs_gradient(action) or not self._fused:
-            projected = self._projection(state, states, action, batch, through_rows).action
+            projected = like(self._projection(state, states, action, batch, through_rows).action, action)
         else:
-            self._current().project(states, actions)  # type: ignore[attr-defined]
+            self.program().project(states, actions)  # type: ignore[attr-defined]
             projected = like(actions, action)
         shape = (*batch, *self._one_action)
         return projected if projected.shape == shape else projected.reshape(shape)  # type: ignore[no-any-return]
@@ -145,7 +151,7 @@ class SafetyFilter:
                 "recoverable_starts, or describe the dynamics with sw.System."
             )
         states, _, batch = self._flatten(state, np.zeros(self._one_action))
-        certified = self._current().certifies(states).reshape((*batch, *self._one_action[:-1]))
+        certified = self.program().certifies(states).reshape((*batch, *self._one_action[:-1]))
         return like(certified, state) if certified.ndim or isinstance(state, Tensor) else bool(certified)
 
     def rows(self, state: Values) -> tuple[Any, Any]:
@@ -158,15 +164,14 @@ class SafetyFilter:
         A, b, _, _ = self._constraints(state, states, batch, isinstance(state, Tensor) and self._needs_gradient(state))
 
         def shaped(table: Any) -> Any:
-            table = table.reshape(*batch, *table.shape[1:])
-            return table.to(state) if isinstance(state, Tensor) and isinstance(table, Tensor) else like(table, state)
+            return like(table.reshape(*batch, *table.shape[1:]), state)
 
         return SparseRows(shaped(A.values), shaped(A.columns)) if type(A) is SparseRows else shaped(A), shaped(b)
 
     def barrier_loss(self, state: Values, action: Tensor) -> Tensor:
         """(...), the sum of max(0, A u − b)² over the rows: the barrier as a loss, with all the gradients of `rows`."""
         self._flatten(state, action)
-        A, b = self.rows(state if isinstance(state, Tensor) else torch.tensor(to_floats(state)))
+        A, b = self.rows(state if isinstance(state, Tensor) else torch.tensor(to_floats(state)).to(action.device))
         if type(A) is SparseRows:
             inputs = action.flatten(-2).expand(*b.shape[:-1], -1).gather(-1, A.columns.flatten(-2))
             products = A.values * inputs.view(A.values.shape)
@@ -210,7 +215,8 @@ class SafetyFilter:
         source = self._source
         return SingleProgram(source, method) if isinstance(source, System) else SwarmProgram(source, method)
 
-    def _current(self) -> Program:
+    def program(self) -> Program:
+        """The routines behind this filter, brought up to date with its model and its gains."""
         if self._learnable:
             keep_in_range(self._learnable, self._ranges)
         if not self._program.is_current():
@@ -219,7 +225,7 @@ class SafetyFilter:
 
     def _filter_batch(self, state: Values, action: Values) -> FilterResult:
         states, actions, batch = self._flatten(state, action)
-        program, tensor = self._current(), first_tensor(action, state)
+        program, tensor = self.program(), first_tensor(action, state)
         example = action if tensor is None else tensor
         precision = getattr(example, "itemsize", 8)
         if precision == 2 and "float" in str(getattr(example, "dtype", "")):
@@ -233,58 +239,55 @@ class SafetyFilter:
         report = program.filter(states, actions, precision < 8, given)
         shape = (*batch, *self._one_action)
         codes = report[:, 0].astype(np.int64).reshape(shape[:-1])
-        status, feasible = codes & (FEASIBLE - 1), codes & FEASIBLE > 0
         if given is not None:
             solved = projection.solution.reports[:, STATUS].astype(np.int64)
-            solved = solved.reshape(batch + (1,) * (status.ndim - len(batch)))  # a swarm's goes for all its agents
-            status = np.maximum(status, solved * (solved > Status.CORRECTED))
-            feasible = feasible & (solved <= Status.CORRECTED)
-        certified = status != UNSAFE
-        if not certified.all():
+            solved = solved.reshape(batch + (1,) * (codes.ndim - len(batch)))  # a swarm's goes for all its agents
+            codes = np.where(solved > Status.CORRECTED, np.maximum(codes % FEASIBLE, solved) | codes & STALLED, codes)
+        status, flags = codes % FEASIBLE, _FLAGS[self._guard].take(codes, axis=1)
+        if not self._warned and self._guard and np.count_nonzero(flags[0]) < codes.size:
             self._warn_unsafe()
-        certified &= self._guard
 
         safe = like(actions.reshape(shape), example)
         if tensor is None:
-            if not codes.ndim:
-                return FilterResult(safe, _STATUSES[status], bool(certified), bool(feasible), bool(codes >= STALLED))
-            return FilterResult(safe, status, certified, feasible, codes >= STALLED)
+            return (
+                FilterResult(safe, status, *flags)
+                if codes.ndim
+                else FilterResult(safe, _STATUSES[status], *flags.tolist())
+            )
         if differentiate:
             projected = projection.action.reshape(shape)
             safe = with_gradient_of(safe, like(report[:, 1].reshape(*shape[:-1], 1), projected) * projected)
-        return FilterResult(
-            safe, *(like(np.asarray(v), example) for v in (status, certified, feasible, codes >= STALLED))
-        )
+        return FilterResult(safe, like(status, example), *like(flags, example).unbind())
 
     def _projection(self, state: Values, states: Floats, action: Any, batch: Shape, through_rows: bool) -> Projection:
         """On a flat batch."""
         if self._discrete:
             raise ValueError("A choice among discrete actions has no gradient and no iteration. Detach the inputs.")
         A, b, low, high = constraints = self._constraints(state, states, batch, through_rows)
-        if not isinstance(action, Tensor):
-            action = to_floats(action)
+        action = action.cpu() if isinstance(action, Tensor) else to_floats(action)  # which is where the rows are
         if action.shape != (shape := (*batch, *self._one_action)):
             action = action.expand(shape) if isinstance(action, Tensor) else np.broadcast_to(action, shape).copy()
         if action.shape != low.shape:
             action = action.reshape(low.shape)
         if self._sidestep:
             turned = sidestepped(torch.as_tensor(action), constraints, self._one_action[-1], self._sidestep)
-            action = turned.to(action) if isinstance(action, Tensor) else turned
+            action = turned.to(action.dtype) if isinstance(action, Tensor) else turned
         return project(action, A, b, low=low, high=high, solver=self._solver)
 
     def _constraints(self, state: Values, states: Floats, batch: Shape, differentiable: bool) -> Constraints:
         if not differentiable:
-            return self._current().constraints(states)
+            return self.program().constraints(states)
         tensor = state.to("cpu", torch.float64) if isinstance(state, Tensor) else torch.tensor(to_floats(state))
-        return self._current().constraints(states, tensor.expand(*batch, *self._one_state).reshape(states.shape))
+        return self.program().constraints(states, tensor.expand(*batch, *self._one_state).reshape(states.shape))
 
     def _needs_gradient(self, state: Values) -> bool:
         """Whether the rows do."""
         own = needs_gradient(state, *self._learnable.values())
-        return own or (torch.is_grad_enabled() and self._current().is_trainable())
+        return own or (torch.is_grad_enabled() and self.program().is_trainable())
 
     def _flatten(self, state: Values, action: Values) -> tuple[Floats, Floats, Shape]:
         """Copies of both, with a row per sample and agent, and the batch shape that they share."""
+        first_tensor(state, action)
         states, actions, rank = to_floats(state), to_floats(action), len(self._one_state)
         for name, values, shape in (("state", states, self._one_state), ("action", actions, self._one_action)):
             if values.shape[-rank:] != shape:
@@ -309,7 +312,7 @@ class SafetyFilter:
         return {**vars(self._barrier), "guard": self._guard, "solver": self._solver, "sidestep": self._sidestep}
 
     def __getstate__(self) -> dict[str, Any]:
-        self._current()  # puts learned gains back in the range that the constructor insists on
+        self.program()  # puts learned gains back in the range that the constructor insists on
         return {"system": self._system, **self.settings()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """The routines behind one filter, built for one version of its system."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..solver.dense_kernels import workspace_size
 from ..solver.options import DYS, tuning
 from ..systems import System
 from ..systems.backend import Routine
-from ..systems.compiler import compiled
+from ..systems.compiler import LANES, compiled
 from ..systems.kernels import RoutineFailed
 from .kernels import CERTIFY, FEASIBLE, GUARD, PROJECT, UNSAFE, filter_step, memory_size
 from .rows import BuildRows, Rows
@@ -74,9 +74,10 @@ class SingleProgram:
         build = BuildRows(method.barrier, structure, structure.degrees, method.guard, regulator)
         self.method, self.rows = method, self._backend.routine(build, model.n)
         # Blocks bound the memory. Compiled code wants them to fit the cache, and torch wants them large.
-        self._block, self._memory = 16 if system.compiled else 1024, np.zeros(0)
+        self._block, self._memory = 128 if system.compiled else 1024, np.zeros(0)
         self._atomic, self._columns = system.compiled and not system.simulated, Rows.columns(model)
-        self.filtering = self._settings(GUARD if method.guard else PROJECT)
+        self._mode, self._settings = GUARD if method.guard else PROJECT, cache(self._lay_out)
+        self.filtering = self._settings(self._mode, many=False)
 
     def is_current(self) -> bool:
         return self._system.backend() is self._backend
@@ -86,19 +87,19 @@ class SingleProgram:
 
     def filter(self, states: Floats, actions: Floats, rounds: bool, projected: Floats | None = None) -> Floats:
         if projected is None:
-            return self._run_batch(self.filtering, states, actions, rounds)
+            return self._run_batch(self._mode, states, actions, rounds)
         both = np.concatenate([actions, projected])
-        report = self._run_batch(self.filtering, states, both, rounds)
+        report = self._run_batch(self._mode, states, both, rounds)
         actions[:] = both[: len(actions)]
         return report
 
     def project(self, states: Floats, actions: Floats) -> None:
         """The projection alone, in place."""
-        self._run_batch(self._projecting, states, actions, rounds=False)
+        self._run_batch(PROJECT, states, actions, rounds=False)
 
     def certifies(self, states: Floats) -> Any:
         idle = np.zeros((len(states), self._backend.model.m))
-        return self._run_batch(self._certifying, states, idle, rounds=False)[:, 0] % FEASIBLE != UNSAFE
+        return self._run_batch(CERTIFY, states, idle, rounds=False)[:, 0] % FEASIBLE != UNSAFE
 
     def constraints(self, states: Floats, differentiable: Tensor | None = None) -> Constraints:
         check_finite(states)
@@ -122,31 +123,23 @@ class SingleProgram:
         follow = FollowPlan(Backup.of(system, system.structure), system.horizon_steps, system.horizon is not None)
         return Guard.of(model, follow), self._backend.routine(follow, follow.size(model), repeats=True)
 
-    @cached_property
-    def _projecting(self) -> Settings:
-        return self._settings(PROJECT)
-
-    @cached_property
-    def _certifying(self) -> Settings:
-        return self._settings(CERTIFY)
-
-    def _run_batch(self, settings: Settings, states: Floats, actions: Floats, rounds: bool) -> Floats:
-        report = np.empty((len(states), 2))
+    def _run_batch(self, mode: int, states: Floats, actions: Floats, rounds: bool) -> Floats:
+        settings, report = self._settings(mode, many=len(states) >= LANES), np.empty((len(states), 2))
         if self.run(settings, states.ravel(), actions.ravel(), rounds, report) < 0:
             explain(states, actions)
         return report
 
-    def _settings(self, mode: int) -> Settings:
+    def _lay_out(self, mode: int, many: bool) -> Settings:
         model, method, guarding = self._backend.model, self.method, [0] * 4
         variant: tuple[float, ...] = (0.0, 0.0)
         if mode != PROJECT:
             guard, plans = self.guarding
             decide, variant = compiled(guard, sum(guard.sizes)), guard.variants[0]
-            guarding = [plans.handle[0], decide.address, plans.width, sum(guard.sizes)]
+            guarding = [plans.handle(self._block if many else 1)[0], decide.address, plans.width, sum(guard.sizes)]
         size = memory_size(model.m, model.k, self._block, self.rows.width + sum(guarding[2:]))
         self._memory = np.zeros(max(size, len(self._memory)))
         sizes = self._block, model.n, model.m, model.k, self.rows.width
-        numbers = [mode, *sizes, *self.rows.handle, workspace_size(model.k, model.m), *guarding]
+        numbers = [mode, *sizes, *self.rows.handle(1), workspace_size(model.k, model.m), *guarding]
         return np.array(numbers), np.r_[tuning(method.solver), method.sidestep, variant, np.ravel(model.choices)]
 
 

@@ -29,9 +29,14 @@ class Rows(Record):
     magnitudes: Tensor
 
     @staticmethod
+    def start(m: int) -> int:
+        """Where it begins in a result of `BuildRows` or `AgentRows`."""
+        return (1 + m) ** 2
+
+    @staticmethod
     def columns(model: Model) -> list[slice]:
-        """Where A, b, low and high lie in a result of `BuildRows` or `AgentRows`."""
-        edges = accumulate([model.k * model.m, model.k, model.m, model.m], initial=(1 + model.m) ** 2)
+        """Where A, b, low and high lie there."""
+        edges = accumulate([model.k * model.m, model.k, model.m, model.m], initial=Rows.start(model.m))
         return [slice(*pair) for pair in pairwise(edges)]
 
 

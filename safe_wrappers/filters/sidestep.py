@@ -30,5 +30,7 @@ def sidestepped(action: Tensor, constraints: Constraints, m: int, strength: floa
     weights = torch.diag(torch.arange(1, m, dtype=torch.float64).rsqrt(), 1)
     width = at_rows(high - low)
     pushes = (corrections @ (weights - weights.T)).flatten(2).clamp(-width, width)
+    if type(A) is not SparseRows:
+        return start.add(pushes.sum(dim=1), alpha=strength * OWN_SIDESTEP)
     alone = columns[..., :1] == columns[..., -m:][..., :1]
     return start.scatter_add(1, places, strength * torch.where(alone, OWN_SIDESTEP * pushes, pushes).flatten(1))

@@ -171,11 +171,11 @@ class SwarmProgram:
         (own, pair), agent, contact = self._backends, self._system.agent, self._contact
         follow = FollowPlan(self._backup, agent.horizon_steps, agent.horizon is not None, contact.position)
         meet = FollowEncounter(self._system.pair.structure)
-        plans = own.routine(follow, follow.size(own.model), repeats=True, wide=True)
+        plans = own.routine(follow, follow.size(own.model), repeats=True)
         encounters = pair.routine(meet, meet.size(pair.model), repeats=True)
         reals = np.array([contact.reach, *self._backup.common_variant(own.model)])
         return (
-            [*plans.handle, *encounters.handle, plans.width, encounters.width],
+            [*plans.handle(self._block), *encounters.handle(self._block), plans.width, encounters.width],
             np.array(contact.position, int),
             reals,
         )
@@ -201,7 +201,7 @@ class SwarmProgram:
     def _resize(self) -> None:
         agents, model, pair_k = self._system.num_agents, self._model, self._backends[1].model.k
         sizes = [agents, model.n, model.m, model.k, pair_k, self._block]
-        numbers = np.array([*sizes, *self._own.handle, *self._pair.handle, self._pairs])
+        numbers = np.array([*sizes, *self._own.handle(agents), *self._pair.handle(agents), self._pairs])
         self._finding = numbers, kernels.memory_size(agents, model.n, model.m, pair_k, self._block, int(numbers[-1]))
         vars(self).pop("_checking", None)
 

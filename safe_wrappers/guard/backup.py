@@ -1,5 +1,6 @@
 """The backup controller: the user's, an LQR, or one derived from the model that stops whatever can reach a margin."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,11 +50,7 @@ class Backup:
         action = self.smooth(model, x, 3 * authority, lookahead, straight)  # or the lean would outweigh a full brake
         if not model.backup and not self.regulator:
             action = action + _lean(model, x)
-        choices = torch.tensor(model.choices)
-        distances, nearest = ((choices - action) ** 2).sum(dim=1), choices[0]
-        for choice, is_nearest in zip(choices[1:], distances[1:] == distances.min(), strict=True):
-            nearest = torch.where(is_nearest, choice, nearest)
-        return nearest
+        return nearest_choice(model.choices, action)
 
     def smooth(self, model: Model, x: Tensor, authority: Tensor, lookahead: Tensor, straight: Tensor) -> Tensor:
         """The action before it is rounded to one of the allowed ones."""
@@ -108,6 +105,17 @@ class Backup:
         variants = self.variants(model)
         straightest: Floats = variants[variants[:, 1] == variants[0, 1]]
         return straightest[len(straightest) // 2 :][0]  # type: ignore[no-any-return]
+
+
+def nearest_choice(choices: tuple[tuple[float, ...], ...], target: Tensor, after: Tensor | None = None) -> Tensor:
+    """Of all, or of those that come after one of them when they are sorted by distance and then by order."""
+    table, order = torch.tensor(choices), torch.arange(float(len(choices)))
+    distances = ((table - target) ** 2).sum(dim=1)
+    if after is not None:
+        place = torch.where((table == after).all(dim=1), order, -1.0).max()
+        reached = torch.where(order == place, distances, 0.0).sum()
+        distances = torch.where((distances > reached) | ((distances == reached) & (order > place)), distances, math.inf)
+    return (order == torch.where(distances <= distances.min(), order, len(choices) - 1).min()).double() @ table
 
 
 def _effort(backend: Backend, structure: Structure) -> float:

@@ -82,6 +82,7 @@ def _begin(guarding: Guarding, s: int, stage: int, tries: int) -> None:
     shared = k * m + k + 2 * m + n
     fill(vector(row, 0, ACTION + 2 * m + k), 0.0)
     row[STAGE], row[TRIES], guarding.plans[s, VERDICT] = stage, tries, FAILED
+    copy(row, ZERO + ACTION, action, ZERO, m)
     copy(row, len(row) - shared - n - m, action, ZERO, m)
     copy(row, len(row) - shared - n, state, ZERO, n)
     copy(row, len(row) - shared, limits, len(limits) - shared, shared)

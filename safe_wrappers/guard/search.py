@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..systems.model import Model, Record, finite_or
+from .backup import nearest_choice
 from .kernels import (
     ACCEPTED,
     BLEND,
@@ -33,8 +34,10 @@ from .kernels import (
 )
 from .plan import FollowPlan, Plan
 
-BISECTIONS = 7
+EXTRAS = (1.0, 1 / 32, *(0.5**count for count in range(1, 8)))
+"""What each try adds to the proposal's share: all of it, a probe, and seven bisections."""
 LONGEST_RETREAT = 32  # steps
+TIE = 1e-6  # so that rounding does not choose between plans that are alike
 HELD_STILL = 0.05  # share of the proposal
 
 Table = tuple[tuple[float, ...], ...]
@@ -114,7 +117,7 @@ class Guard:
         return [sum(map(math.prod, shapes)) for shapes in self.shapes]
 
     def __call__(self, row: Tensor) -> Tensor:
-        """A search begins with −1 tries and a plan that has failed. One that has ended starts a plan all the same."""
+        """Gives the first two records anew. A search begins with −1 tries and a plan that has failed."""
         (searching, planned, fixed), shapes = row.split(self.sizes), self.shapes
         before, ended = Search.unpack(searching, shapes[0]), Plan.unpack(planned, shapes[1])
         given, passed = Given.unpack(fixed, shapes[2]), ended.verdict == CERTIFIED
@@ -125,7 +128,7 @@ class Guard:
         for number, stage in list(stages.items())[1:]:
             plan = stage.start(now).where(now.stage == number, plan)
         now = now.changed(action=torch.where(now.stage < ACCEPTED, plan.action, now.action))
-        return torch.cat([now.pack(), plan.pack(), fixed])
+        return torch.cat([now.pack(), plan.pack()])
 
     def _stages(self, given: Given) -> dict[int, "_Stage"]:
         hold = partial(_Hold, self, given)
@@ -173,9 +176,11 @@ class _Propose(_Stage):
     """The proposal before each variant of the backup; then any other allowed actions, nearest first."""
 
     def start(self, search: Search) -> Plan:
-        rank, variant = _divided(search.tries, len(self.guard.variants))
-        proposal = self.given.proposal
-        return self._plan(ranked(self.guard.choices, proposal, rank) if self.guard.choices else proposal, variant, 1.0)
+        (rank, variant), action = _divided(search.tries, len(self.guard.variants)), self.given.proposal
+        if self.guard.choices:
+            following = nearest_choice(self.guard.choices, action, after=search.action)
+            action = torch.where(rank == 0, action, torch.where(variant == 0, following, search.action))
+        return self._plan(action, variant, 1.0)
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
         variants, others = len(self.guard.variants), max(len(self.guard.choices), 1)
@@ -195,13 +200,13 @@ class _Recover(_Stage):
 
     def start(self, search: Search) -> Plan:
         variant, way = _divided(search.tries, len(self.authorities))
-        authority = _pick(tuple((each,) for each in self.authorities), way)[0]
+        authority = _pick(tuple(zip(self.authorities)), way)[0]
         return self._plan(self.given.proposal, variant, self.floor, hold=0, authority=authority)
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
         search = search.changed(fallback=torch.where(passed | (search.tries == 0), plan.first_action, search.fallback))
         floor = torch.where(plan.lowest > LEAST_FLOOR, plan.lowest.clamp(max=1), 0.0)
-        # With its full room to keep, the proposal has failed already, so the blend starts at a half.
+        # With its full room to keep, the proposal has failed already, so the blend skips it.
         skipped = 0.0 if self.guard.choices else (floor == 1).all()
         found = search.go_to(
             BLEND, tries=skipped, floor=floor, variant=_divided(search.tries, len(self.authorities))[0]
@@ -211,21 +216,28 @@ class _Recover(_Stage):
 
 
 class _Blend(_Stage):
-    """From the fallback towards the proposal, by a bisection that keeps only points that it has tested."""
+    """From the fallback towards the proposal, by a bisection that keeps only points that it has tested.
+
+    A system that is braking already can take almost none of it, and the probe spares that case the large steps.
+    """
 
     def start(self, search: Search) -> Plan:
         return self._plan(self._blend(search, search.share + self._extra(search)), search.variant, search.floor)
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
-        search = search.changed(share=search.share + passed * self._extra(search))
+        probed = search.tries == 1
+        search = search.changed(
+            share=search.share + (passed & ~probed) * self._extra(search),
+            tries=torch.where(probed & ~passed, EXTRAS.index(EXTRAS[1], 2), search.tries),
+        )
         last = search.go_to(self.then, action=self._blend(search, search.share))
         if self.guard.retreats:
             last = search.go_to(RETREAT).where(search.share < HELD_STILL, last)
-        most = 1 if self.guard.choices else 1 + BISECTIONS
+        most = 1 if self.guard.choices else len(EXTRAS)
         return search.go_to(ACCEPTED).where(search.share == 1, search.try_again(most, last))
 
     def _extra(self, search: Search) -> Tensor:
-        return _pick(tuple((0.5**tries,) for tries in range(1 + BISECTIONS)), search.tries)[0]
+        return _pick(tuple(zip(EXTRAS)), search.tries)[0]
 
 
 class _Retreat(_Stage):
@@ -277,7 +289,8 @@ class _Hold(_Stage):
         survival = torch.where(plan.verdict == EXPOSED, 1e300, plan.steps + plan.elapsed + crossing * plan.piece)
         survival = torch.where(passed, math.inf, survival)
         margin = torch.where(plan.after.isnan(), -math.inf, plan.after).min()
-        better = (survival > search.survival) | ((survival == search.survival) & (margin > search.margin))
+        wider = margin > search.margin + TIE * finite_or(search.margin.abs(), 0.0)
+        better = (survival > search.survival + TIE) | ((survival >= search.survival - TIE) & wider)
         search = search.changed(survival=survival, margin=margin, fallback=search.action).where(better, search)
 
         moves, search = 2 + len(self._moves()), search.changed(action=search.fallback)
@@ -300,14 +313,6 @@ class _Hold(_Stage):
             bound = finite_or(torch.where(moved > 0, given.high, given.low), best + moved * (1 + best.abs()))
             moved = torch.where(moved == 0, best, bound)
         return torch.where(move < 2, best, moved)
-
-
-def ranked(choices: Table, target: Tensor, rank: Tensor | int) -> Tensor:
-    """The choice that is nearest to the target after `rank` others. Ties go by order."""
-    table, order = torch.tensor(choices), torch.arange(len(choices))
-    distances = ((table - target) ** 2).sum(dim=1)
-    ahead = (distances < distances[:, None]) | ((distances == distances[:, None]) & (order < order[:, None]))
-    return (ahead.sum(dim=1) == rank).double() @ table
 
 
 def _pick(table: Table, index: Tensor | int) -> Tensor:

@@ -12,7 +12,8 @@ from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import Tensor
 
-from .._arrays import with_gradient_of
+from .._arrays import like, with_gradient_of
+from ..status import Status
 from .demonstrations import Demonstrations
 from .shared import SharedPolicy
 
@@ -127,7 +128,7 @@ class BehaviourCloning(_Direct):
         obs: Any = shown.obs[picks]
         if isinstance(self.observation_space, spaces.Dict) and shown.state is not None:
             obs = {"obs": obs, "state": shown.state[picks]}
-        _, action, extra = self.policy.act(obs_as_tensor(obs, self.device), guarded=False)
+        _, action, extra = self.policy.act(obs_as_tensor(obs, self.device), explores=False)
         errors = action - torch.as_tensor(shown.actions[picks]).to(action)
         return errors.square().sum(dim=-1).mean() + extra if self._goes_on(callback, self.batch_size, []) else None
 
@@ -164,23 +165,26 @@ class RolloutTraining(_Direct):
 
     def _loss(self, callback: BaseCallback) -> Tensor | None:
         assert self.env is not None
-        differentiate, loss = self.env.get_attr("differentiate")[0], torch.zeros(())
+        differentiate, loss = self.env.get_attr("differentiate")[0], torch.zeros(()).to(self.device)
         obs: Any = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
         state = self._state()
         for step in range(self.horizon):
-            proposal, action, extra = self.policy.act(obs, guarded=True)
+            proposal, action, extra = self.policy.act(obs, explores=True)
             self._last_obs, _, dones, infos = self.env.step(proposal.numpy(force=True))  # type: ignore[assignment]
             self._update_info_buffer(infos, dones)
             if not self._goes_on(callback, self.n_envs, infos):
                 return None
-            if "executed_action" in infos[0]:
+            if "executed_action" in infos[0]:  # where the guard has chosen it, the policy had little say
+                executed, status = (
+                    np.array([info[key] for info in infos]) for key in ("executed_action", "filter_status")
+                )
                 action = with_gradient_of(
-                    torch.as_tensor(np.array([info["executed_action"] for info in infos])), action
+                    like(executed, action), action * like(status[..., None] < Status.BACKUP, action)
                 )
             predicted, rewards, seen = differentiate(state, action)
             loss = loss + self.gamma**step * (EXTRA_PER_STEP * extra - rewards.mean())
 
-            going_on = torch.as_tensor(~dones).view(-1, *[1] * (state.ndim - 1))
+            going_on = like(~dones, state).view(-1, *[1] * (state.ndim - 1))
             state = with_gradient_of(self._state(), going_on * predicted)
             obs = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
             plain = obs["obs"] if isinstance(obs, dict) else obs
@@ -192,4 +196,4 @@ class RolloutTraining(_Direct):
 
     def _state(self) -> Tensor:
         assert self.env is not None
-        return torch.tensor(self.env.get_attr("state")[0])
+        return torch.tensor(self.env.get_attr("state")[0]).to(self.device)

@@ -1,5 +1,6 @@
 """A PPO and A2C policy with the filter inside."""
 
+import json
 import math
 import warnings
 from typing import Any
@@ -9,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor
 
+from .._arrays import refuse_export
 from ..filters import SafetyFilter
 from ..status import UnsafeStateWarning
 from ..wrappers.actions import fit
@@ -91,13 +93,13 @@ class SafePolicy(SharedPolicy):
                 stacklevel=1,
             )
 
-    def act(self, obs: Any, *, guarded: bool) -> tuple[Tensor, Tensor, Tensor]:
-        if guarded:
+    def act(self, obs: Any, *, explores: bool) -> tuple[Tensor, Tensor, Tensor]:
+        if explores:
             self._warn_if_unfiltered()
-        raw, action, extra = super().act(obs, guarded=guarded)
+        raw, action, extra = super().act(obs, explores=explores)
         state, inputs = _state(obs), raw.view(-1, *self.filter.system.action_shape)
         if self.project:
-            action = (self.filter(state, inputs).action if guarded else self.filter.project(state, inputs)).view_as(raw)
+            action = self.filter.project(state, inputs).view_as(raw)
             extra = self.correction_weight * (inputs - action.view_as(inputs).detach()).square().sum(dim=-1).mean()
         return raw, action, extra + self._barrier_loss(state, inputs) if self.barrier_weight else extra
 
@@ -106,10 +108,7 @@ class SafePolicy(SharedPolicy):
         return self.barrier_weight * each.mean().to(raw) / max(self._agents, 1)
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
-        if deterministic:
-            proposal = self.action_net(self._actor_latent(observation))
-        else:
-            proposal = self.get_distribution(observation).sample()
+        proposal = self.mean_action(observation) if deterministic else self.get_distribution(observation).sample()
         safe: Tensor = self.filter(_state(observation), proposal.view(-1, *self.filter.system.action_shape)).action
         return safe
 
@@ -121,6 +120,7 @@ class SafePolicy(SharedPolicy):
         self.filter = self.filter.with_agents(agents)
 
     def _mean(self, obs: Any, raw: Tensor, learning: bool) -> Tensor:
+        refuse_export()  # even with no projection, since that graph would be a policy with no filter
         mean = raw
         if self.project and self._agents:
             mean = self.filter.project(_state(obs), raw.view(-1, self._agents, raw.shape[1])).flatten(0, 1)
@@ -141,17 +141,16 @@ class SafePolicy(SharedPolicy):
         own |= {"barrier_weight": self.barrier_weight, "project": self.project}
         return super()._get_constructor_parameters() | own
 
-    def get_extra_state(self) -> dict[str, Any]:
-        """Plain values only: SB3 loads weights with `weights_only=True`."""
+    def get_extra_state(self) -> Tensor:
+        """The filter's settings as text, in a tensor, which is all that many tools expect in a `state_dict`."""
         gains = {name: "learned" if isinstance(gain, Tensor) else gain for name, gain in self.filter.gains.items()}
-        return {"method": type(self.filter).__name__, "dt": self.filter.system.dt, "guard": self.filter.guard, **gains}
+        settings = {"method": type(self.filter).__name__, "dt": self.filter.system.dt, "guard": self.filter.guard}
+        return torch.tensor(list(json.dumps(settings | gains).encode()), dtype=torch.uint8)
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        if state != self.get_extra_state():
-            warnings.warn(
-                f"These weights were trained with the filter {state}, but now run with {self.get_extra_state()}.",
-                stacklevel=1,
-            )
+    def set_extra_state(self, state: Tensor) -> None:
+        then, now = (bytes(each.tolist()).decode() for each in (state, self.get_extra_state()))
+        if then != now:
+            warnings.warn(f"These weights were trained with the filter {then}, but now run with {now}.", stacklevel=1)
 
 
 def _state(obs: Any) -> Tensor:

@@ -77,15 +77,20 @@ class SharedPolicy(ActorCriticPolicy):
         policy = self._sized_for(observation)
         policy.set_training_mode(False)
         (obs, batched), box = policy.obs_to_tensor(observation), policy.action_space
-        means = self.action_net(self._actor_latent(obs)).cpu().numpy().reshape(-1, *box.shape)
+        means = self.mean_action(obs).cpu().numpy().reshape(-1, *box.shape)
         return np.clip(means if batched else means[0], box.low, box.high)
 
-    def act(self, obs: Any, *, guarded: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def mean_action(self, obs: Any) -> Tensor:
+        """The network's own output, with a row per sample and agent."""
+        mean: Tensor = self.action_net(self._actor_latent(obs))
+        return mean
+
+    def act(self, obs: Any, *, explores: bool) -> tuple[Tensor, Tensor, Tensor]:
         """For trainers that differentiate it: the network's mean, the action that comes of it, and an extra loss.
 
-        `guarded` asks for the action as it would run, with gradients to the state.
+        The action is not certified. `explores` says that the mean will be sent to an environment.
         """
-        raw = self.action_net(self._actor_latent(obs)).view(-1, *self.action_space.shape)
+        raw = self.mean_action(obs).view(-1, *self.action_space.shape)
         action = raw.clamp(
             *(torch.as_tensor(bound).to(raw) for bound in (self.action_space.low, self.action_space.high))
         )

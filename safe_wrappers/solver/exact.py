@@ -1,6 +1,6 @@
 """The exact solve of a batch, and the implicit gradient of any solve."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,10 @@ MAX_GROUP = 160
 
 
 class Solution(NamedTuple):
-    """`reports` has a row per sample, laid out as `batch_kernels` says."""
+    """`reports` has a row per sample, laid out as `batch_kernels` says. They are tensors if a GPU made them."""
 
-    actions: Floats
-    reports: Floats
+    actions: Any
+    reports: Any
 
 
 def _scratch(layout: Layout, problem: Problem) -> tuple[int, Floats]:

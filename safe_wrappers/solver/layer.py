@@ -1,17 +1,28 @@
 """`project`: from the caller's arrays or tensors to a solver, and back through autograd."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Values, first_tensor, like, needs_gradient, refuse_export, to_floats, with_gradient_of
-from . import exact
+from .._arrays import (
+    Values,
+    device_for_doubles,
+    first_tensor,
+    like,
+    needs_gradient,
+    refuse_export,
+    to_floats,
+    with_gradient_of,
+)
+from . import device, exact
+from .exact import Solution
 from .options import DYS, SparseRows, tuning
 from .plain import PlainRun
-from .problem import Layout, as_argument, lay_out
+from .problem import Layout, Problem, as_argument, lay_out
 from .result import Projection
 from .weights import Scaling
 
@@ -64,31 +75,45 @@ def _project(
     layout: Layout, given: tuple[Any, ...], columns: Any, solver: DYS, itemsize: int, warm_start: Any
 ) -> Projection:
     differentiate, tensor = needs_gradient(*given), first_tensor(*given)
-    example = given[0] if tensor is None else tensor
+    example, where = given[0] if tensor is None else tensor, device_for_doubles(tensor)
     implicit = differentiate and solver.gradient == "implicit"
     if implicit:  # torch will object if a tensor changes before the backward pass, but arrays need copies
         given = tuple([value.copy() if type(value) is np.ndarray else value for value in given])
 
-    problem, iterate = layout.problem(given, columns), None
-    if solver.exact_finish:
-        solution = exact.solve(layout, problem, tuning(solver, itemsize))
-    else:
-        solution, iterate = PlainRun(layout, problem, solver, itemsize, warm_start).solve()
-    answer = solution.actions.reshape(*layout.batch, layout.m).copy()
+    solution = iterate = None
+    if solver.exact_finish and columns is None and device.is_worthwhile(layout, where):
+        tables: Any = tuple(layout.tensor(i, value, where).detach().contiguous() for i, value in enumerate(given))
+        solution, pull_back = device.solve(tables, tuning(solver, itemsize).tolist()), partial(_on_device, tables)
+    if solution is None:
+        problem = layout.problem(given, columns)
+        pull_back = partial(_on_cpu, layout, problem)
+        if solver.exact_finish:
+            solution = exact.solve(layout, problem, tuning(solver, itemsize))
+        else:
+            layout.check(problem)
+            solution, iterate = PlainRun(layout, (*given, columns), solver, itemsize, warm_start).solve()
+    answer = like(solution.actions.reshape(*layout.batch, layout.m) * 1.0, example)  # a copy, for the caller to change
     if implicit:
-        return Projection(_Implicit.apply((layout, problem, solution, answer, example), *given), solution, iterate)
+        return Projection(_Implicit.apply((layout, pull_back, solution, answer), *given), solution, iterate)
 
-    result = Projection(like(answer, example), solution, iterate)
+    result = Projection(answer, solution, iterate)
     if differentiate:
         if solver.gradient == "straight_through":
             stand_in = torch.as_tensor(given[0]).expand(answer.shape)
         else:
-            run = PlainRun(layout, problem, solver, itemsize, warm_start, given)
-            stand_in = (run.one_step(result) if solver.gradient == "jacobian_free" else run.unrolled()).view(
-                answer.shape
-            )
-        result.action = with_gradient_of(result.action, stand_in)
+            run = PlainRun(layout, (*given, columns), solver, itemsize, warm_start)
+            stand_in = run.one_step(result) if solver.gradient == "jacobian_free" else run.unrolled()
+        result.action = with_gradient_of(answer, stand_in.view(answer.shape))
     return result
+
+
+def _on_cpu(layout: Layout, problem: Problem, solution: Solution, incoming: Tensor, wanted: tuple[bool, ...]) -> Any:
+    flat = to_floats(incoming).reshape(layout.samples, layout.m)
+    return exact.implicit_gradients(layout, problem, solution, flat, wanted)
+
+
+def _on_device(tables: device.Tables, solution: Solution, incoming: Tensor, wanted: tuple[bool, ...]) -> Any:
+    return device.implicit_gradients(tables, solution, incoming.double().reshape(tables[0].shape).contiguous())
 
 
 class _Implicit(torch.autograd.Function):
@@ -96,23 +121,24 @@ class _Implicit(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, solved: tuple[Any, ...], *given: Any) -> Any:
-        *ctx.state, answer, example = solved
+        *ctx.state, answer = solved
         ctx.save_for_backward(*[value for value in given if isinstance(value, Tensor)])
         ctx.given = given
-        return like(answer, example)
+        return answer
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError('The implicit gradient is first-order only. For create_graph, use gradient="unrolled".')
-        _, (layout, problem, solution), wanted = ctx.saved_tensors, ctx.state, ctx.needs_input_grad[1:]
-        flat = to_floats(incoming).reshape(layout.samples, layout.m)
-        gradients: list[Any] = exact.implicit_gradients(layout, problem, solution, flat, wanted)
+        _, (layout, pull_back, solution), wanted = ctx.saved_tensors, ctx.state, ctx.needs_input_grad[1:]
+        gradients = pull_back(solution, incoming, wanted)
         for i, value in enumerate(ctx.given):
             if wanted[i]:
-                shape = layout.full[1] if i == 1 else (*layout.batch, layout.k if i == 2 else layout.m)
-                gradient = torch.from_numpy(gradients[i].reshape(shape))  # torch sums it over what was broadcast
-                gradients[i] = gradient if value.is_cpu else gradient.to(value.device)
+                # Torch sums it over what was broadcast. The CPU has done so already for an A that all samples share.
+                shape = (*layout.batch, *layout.entries[i]) if len(gradients[i]) == layout.samples else layout.full[i]
+                gradient = gradients[i].reshape(shape)
+                gradient = gradient if isinstance(gradient, Tensor) else torch.from_numpy(gradient)
+                gradients[i] = gradient if value.is_cpu and gradient.is_cpu else gradient.to(value.device)
             else:
                 gradients[i] = None
         return None, *gradients

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._arrays import Floats, Ints, reject, view_floats
@@ -34,6 +35,7 @@ class Layout(NamedTuple):
     k: int
     width: int
     m: int
+    entries: list[Shape]  # of one sample
     full: list[Shape]  # what each argument is broadcast to
     tables: list[Shape]
 
@@ -43,6 +45,12 @@ class Layout(NamedTuple):
             return Problem(nominal, A, DENSE, b, low, high)
         places = np.require(np.broadcast_to(columns, self.full[5]), np.int64, ["C", "W"]).reshape(self.tables[5])
         return Problem(nominal, A, places, b, low, high)
+
+    def tensor(self, index: int, argument: Any, device: torch.device) -> Tensor:
+        """One argument in float64, with a row per sample, and with its gradient."""
+        tensor = argument if isinstance(argument, Tensor) else torch.from_numpy(np.array(argument))
+        tensor = tensor.to(device, torch.int64 if index == 5 else torch.float64)
+        return tensor.expand(*self.batch, *self.entries[index]).reshape(self.samples, *self.entries[index])
 
     def explain(self, problem: Problem) -> NoReturn:
         """Raise for the values that a solver has refused."""
@@ -110,4 +118,4 @@ def lay_out(action: Shape, A: Shape, b: Shape, low: Shape, high: Shape, columns:
             f"A has shape {shapes[1]}, and dense rows are limited to {MAX_DENSE_INPUTS:,} inputs and "
             f"{MAX_DENSE_ENTRIES:,} entries. Pass sw.SparseRows(values, columns), or split the batch."
         )
-    return Layout(batch, samples, k, width, m, full, tables)
+    return Layout(batch, samples, k, width, m, entries, full, tables)

@@ -28,23 +28,27 @@ class Projection:
     @property
     def status(self) -> Any:
         """(...), a `Status` per sample."""
-        status = self._per_sample(self.solution.reports[:, STATUS].astype(np.int64))
+        status = self._per_sample(self._whole_numbers(STATUS))
         return Status(status) if isinstance(status, int) else status
 
     @property
     def feasible(self) -> Any:
         """(...), whether the action is known to meet every row."""
-        return self._per_sample(self.solution.reports[:, STATUS] <= Status.CORRECTED)
+        return self._per_sample(self.solution.reports[:, STATUS] <= int(Status.CORRECTED))
 
     @property
     def iterations(self) -> Any:
         """(...), the splitting steps or rounds of ascent taken; none if there was nothing to search for."""
-        return self._per_sample(self.solution.reports[:, ITERATIONS].astype(np.int64))
+        return self._per_sample(self._whole_numbers(ITERATIONS))
 
     @property
     def residual(self) -> Any:
         """(...), ‖A u + s − b‖ over rows of unit length, with the slack s ≥ 0."""
-        return self._per_sample(self.solution.reports[:, RESIDUAL].copy())
+        return self._per_sample(self.solution.reports[:, RESIDUAL] + 0.0)
+
+    def _whole_numbers(self, column: int) -> Any:
+        values = self.solution.reports[:, column]
+        return values.astype(np.int64) if isinstance(values, np.ndarray) else values.long()
 
     def _per_sample(self, values: Any) -> Any:
         if isinstance(self.action, np.ndarray) and self.action.ndim == 1:

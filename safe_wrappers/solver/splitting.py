@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ..status import Status
+from .algebra import combine, regularised_inverse, times
 
 Iterate = tuple[Tensor, Tensor]
 """y = (u, s), with s the slack of unit rows."""
@@ -32,7 +33,7 @@ class Splitting:
         self._A: Tensor = A * self._scale[..., None]
         self._b = torch.where(usable, b, 0.0) * self._scale
         if columns is None:
-            self._factor = torch.linalg.cholesky(torch.eye(A.shape[2]).to(A) + self._A.mT @ self._A)
+            self._inverse = regularised_inverse(self._A)
 
     def start(self, action: Tensor | None = None) -> Iterate:
         """From the nominal action with the softplus slack, or from a guess at the answer with its own."""
@@ -68,7 +69,7 @@ class Splitting:
         clipped = self._nominal.clamp(self._low, self._high)
         done = (self._times(clipped) <= self._b).all(dim=1)
         y = _where(done, (clipped, (self._b - self._times(clipped)).relu()), y)
-        steps = torch.zeros(len(done), dtype=torch.int64)
+        steps = torch.zeros_like(done, dtype=torch.int64)
         for _ in range(max_iterations):
             if done.all():
                 break
@@ -84,19 +85,19 @@ class Splitting:
 
     def _times(self, u: Tensor) -> Tensor:
         if self._columns is None:
-            return (self._A @ u[..., None])[..., 0]
+            return times(self._A, u)
         return (self._A * u.gather(1, self._columns.flatten(1)).view_as(self._A)).sum(dim=2)
 
     def _transposed_times(self, weights: Tensor) -> Tensor:
         if self._columns is None:
-            return (weights[:, None] @ self._A)[:, 0]
+            return combine(weights, self._A)
         terms = (self._A * weights[..., None]).flatten(1)
         return torch.zeros_like(self._nominal).scatter_add(1, self._columns.flatten(1), terms)
 
     def _solve(self, right: Tensor) -> Tensor:
         """(I + AᵀA)⁻¹·right, which is all there is to P_C2."""
         if self._columns is None:
-            return torch.cholesky_solve(right[..., None], self._factor)[..., 0]
+            return times(self._inverse, right)
 
         def normal(u: Tensor) -> Tensor:
             return u + self._transposed_times(self._times(u))
@@ -118,13 +119,13 @@ class _ThroughInverse(torch.autograd.Function):
         return None, _conjugate_gradients(ctx.normal, incoming)
 
 
-def _conjugate_gradients(times: Callable[[Tensor], Tensor], right: Tensor) -> Tensor:
+def _conjugate_gradients(operator: Callable[[Tensor], Tensor], right: Tensor) -> Tensor:
     x, residual, direction = torch.zeros_like(right), right, right
     squares = first = residual.square().sum(dim=1, keepdim=True)
     for _ in range(2 * right.shape[1] + 20):
         if (squares <= 1e-30 * first).all():
             break
-        image = times(direction)
+        image = operator(direction)
         step = (squares / (direction * image).sum(dim=1, keepdim=True)).nan_to_num(0.0, 0.0)
         x, residual = x + step * direction, residual - step * image
         before, squares = squares, residual.square().sum(dim=1, keepdim=True)

@@ -23,19 +23,21 @@ class Routine(ABC):
 
     Attributes:
         width: Entries in each row of the result.
-        handle: What `kernels.run` needs to call it.
     """
 
     width: int
-    handle: tuple[int, int]
     repeats: bool
     backend: "Backend"
+
+    @abstractmethod
+    def handle(self, rows: int) -> tuple[int, int]:
+        """What `kernels.run` needs to call it, in the form that is fastest for about this many rows at a time."""
 
     def __call__(self, table: Floats) -> Floats:
         """Run on a contiguous (batch, entries) table. A repeating routine works in place."""
         result = table if self.repeats else np.empty((len(table), self.width))
         try:
-            kernels.run_from_python(*self.handle, table, result)
+            kernels.run_from_python(*self.handle(len(table)), table, result)
         except kernels.RoutineFailed:
             raise self.backend.failure from None
         return result
@@ -51,7 +53,9 @@ class PythonRoutine(Routine):
     def __init__(self, backend: "Backend", entries: int, width: int, repeats: bool) -> None:
         self.backend, self._entries, self.width, self.repeats = backend, entries, width, repeats
         self._callback = _Callback(self._answer)
-        self.handle = (ctypes.cast(self._callback, ctypes.c_void_p).value or 0, 0)
+
+    def handle(self, rows: int) -> tuple[int, int]:
+        return ctypes.cast(self._callback, ctypes.c_void_p).value or 0, 0
 
     @abstractmethod
     def _once(self, table: Floats) -> Floats:
@@ -92,12 +96,9 @@ class Backend(ABC):
             self._built[key] = build()
         return cast(T, self._built[key])
 
-    def routine(self, formula: Formula, entries: int, *, repeats: bool = False, wide: bool = False) -> Routine:
-        """With `repeats`, the formula is applied to each row again and again until its first entry is set.
-
-        `wide` says that it will mostly do so for many rows at a time.
-        """
-        return self.once((formula, wide), lambda: self._build(formula, entries, repeats, wide))
+    def routine(self, formula: Formula, entries: int, *, repeats: bool = False) -> Routine:
+        """With `repeats`, the formula is applied to each row again and again until its first entry is set."""
+        return self.once(formula, lambda: self._build(formula, entries, repeats))
 
     def margins(self, states: Floats) -> Floats:
         return self.routine(margins_at, self.model.n)(states)
@@ -109,7 +110,7 @@ class Backend(ABC):
         return self.routine(advance, table.shape[1], repeats=True)(table)[:, -self.model.n :]
 
     @abstractmethod
-    def _build(self, formula: Formula, entries: int, repeats: bool, wide: bool) -> Routine: ...
+    def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine: ...
 
     @abstractmethod
     def sample(self, formula: Formula, table: Floats) -> Floats:

@@ -42,7 +42,7 @@ class TorchBackend(Backend):
     def sample(self, formula: Formula, table: Floats) -> Floats:
         return self.map(formula, torch.from_numpy(table)).numpy()
 
-    def _build(self, formula: Formula, entries: int, repeats: bool, wide: bool) -> Routine:
+    def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine:
         return _TorchRoutine(self, formula, entries, repeats)
 
     def refresh(self) -> bool:

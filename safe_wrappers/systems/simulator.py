@@ -89,9 +89,9 @@ class SimulatorBackend(CompiledBackend):
     def next_states(self, states: Floats, actions: Floats) -> Floats:
         return np.array(list(map(self.local.simulate, states, actions))).reshape(states.shape)
 
-    def _build(self, formula: Formula, entries: int, repeats: bool, wide: bool) -> Routine:
+    def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine:
         if formula is margins_at:  # needs nothing of the dynamics
-            return super()._build(formula, entries, repeats, wide)
+            return super()._build(formula, entries, repeats)
         return (_Stepping if repeats else _Local)(self, formula, entries)
 
 

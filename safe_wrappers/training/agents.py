@@ -109,10 +109,10 @@ class _ObserveState(VecEnvWrapper):
 def _hyperparameters(settings: Settings, actions: gym.Space[Any]) -> dict[str, Any]:
     if settings.algo == "ppo":
         samples = 20_480 // settings.num_agents if settings.is_swarm else 4096
-        n_steps = max(samples // settings.num_envs, 16)
+        n_steps = max(samples // settings.num_envs // 8, 2) * 8
         return {
             "n_steps": n_steps,
-            "batch_size": math.ceil(n_steps * settings.num_envs / 8),
+            "batch_size": n_steps * settings.num_envs // 8,
             "n_epochs": 4 if settings.is_swarm else 8,
             "learning_rate": LinearSchedule(1e-3, 5e-5, 1.0),
             "policy_kwargs": {"log_std_init": -0.5},

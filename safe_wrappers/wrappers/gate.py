@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from .._arrays import Floats
 from ..filters import SafetyFilter, make_filter
-from ..status import Status
 from ..systems import AnySystem, System, reported_system
 from .actions import BoxActions, DiscreteActions, fit
 from .watch import Watch
@@ -86,12 +85,20 @@ class Gate:
         """In one call. Rows that are not live pass as they are."""
         batch, as_action = (len(states),), self._actions.as_action
         nominal = self._actions.as_inputs(actions, batch)
-        rows = slice(None) if live is None or live.all() else live
-        result = self.filter(states[rows], nominal[rows])
-        safe, status = nominal.copy(), np.full(nominal.shape[:-1], int(Status.UNCHANGED))
-        correction, stalled = np.zeros(status.shape), np.zeros(status.shape, bool)
-        safe[rows], status[rows], stalled[rows] = result.action, result.status, result.stalled
-        correction[rows] = _distances(result.action, nominal[rows])
+        if live is None or np.count_nonzero(live) == len(live):
+            result = self.filter(states, nominal)
+            safe, status, stalled = result.action, result.status, result.stalled
+            correction = _distances(safe, nominal)
+        else:
+            result = self.filter(states[live], nominal[live])
+            safe, status, stalled = (
+                nominal.copy(),
+                np.zeros(nominal.shape[:-1], int),
+                np.zeros(nominal.shape[:-1], bool),
+            )
+            safe[live], status[live], stalled[live] = result.action, result.status, result.stalled
+            correction = np.zeros(status.shape)
+            correction[live] = _distances(result.action, nominal[live])
         return as_action(safe, batch), safe, _entries(as_action(safe, batch), status, correction, stalled)
 
     def masks(self, states: Floats) -> NDArray[np.bool_]:
@@ -108,8 +115,8 @@ class Gate:
 
     def watch_many(self, states: Floats, inputs: NDArray[Any], arrived: Floats, known: NDArray[np.bool_]) -> Info:
         """The same for the rows whose arrival is known, with zeros in the others."""
-        if known.all() or not known.any():
-            return self.watch_one(states, inputs, arrived) if known.any() else {}
+        if (count := np.count_nonzero(known)) in (0, len(known)):
+            return self.watch_one(states, inputs, arrived) if count else {}
         entries = self.watch_one(states[known], inputs[known], arrived[known])
         for key, values in entries.items():
             entries[key] = np.zeros(states.shape[:-1], values.dtype)

@@ -161,9 +161,12 @@ class SafeAction(VectorActionWrapper):
 
 def _add(info: Info, entries: Info, rows: Mask) -> None:
     """Report entries for some rows, as Gymnasium does: zeros elsewhere, and a mask under `_key`."""
+    everywhere = np.count_nonzero(rows) == len(rows)
     for key, values in entries.items():
-        info[key], info[f"_{key}"] = values.copy(), rows.copy()
-        info[key][~rows] = 0
+        info[key], info[f"_{key}"] = (
+            values if everywhere else np.where(rows, values.T, values.dtype.type(0)).T,
+            rows.copy(),
+        )
 
 
 def _row(info: Info, i: int) -> Info:

@@ -56,7 +56,11 @@ class Watch:
         table = np.empty((states.size // states.shape[-1], self._width))
         try:
             error, excess, margin = compare(
-                *self._routine.handle, states.ravel(), actions.astype(DOUBLE).ravel(), arrived.ravel(), table
+                *self._routine.handle(len(table)),
+                states.ravel(),
+                actions.astype(DOUBLE).ravel(),
+                arrived.ravel(),
+                table,
             )
         except RoutineFailed:
             raise backend.failure from None

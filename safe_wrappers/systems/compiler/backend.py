@@ -17,6 +17,7 @@ from ..._arrays import Floats, to_floats
 from ..backend import Backend, Routine
 from ..model import Formula, Model, StateFunction
 from .codegen import MachineCode
+from .lanes import LANES
 from .parameters import Parameters
 from .symbolic import SX, Symbolic, Untraceable
 from .tracer import Tracer
@@ -93,8 +94,8 @@ class CompiledBackend(Backend):
         values[:, used] = self._evaluate(ca.Function("sample", [self.symbols, row], [result[used, 0]]), table)
         return values
 
-    def _build(self, formula: Formula, entries: int, repeats: bool, wide: bool) -> Routine:
-        return CompiledRoutine(self, *self.trace(formula, entries), repeats, wide)
+    def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine:
+        return CompiledRoutine(self, *self.trace(formula, entries), repeats)
 
     def refresh(self) -> bool:
         return self.parameters.refresh()
@@ -109,16 +110,19 @@ class CompiledBackend(Backend):
 class CompiledRoutine(Routine):
     backend: CompiledBackend
 
-    def __init__(
-        self, backend: CompiledBackend, row: SX, result: SX, repeats: bool = False, wide: bool = False
-    ) -> None:
+    def __init__(self, backend: CompiledBackend, row: SX, result: SX, repeats: bool = False) -> None:
         self.backend, self.repeats, self.width = backend, repeats, result.numel()
         self._row, self._result = row, ca.cse(result)
         self._symbols = backend.parameters.symbols()
         backend.refresh()
         self.graph = ca.Function("routine", [self._symbols, row], [ca.densify(self._result)])
-        self._code = MachineCode(self.graph, repeats, wide)
-        self.handle = (self._code.address, backend.parameters.values.ctypes.data)
+        self._code: dict[bool, MachineCode] = {}
+        self._parameters = backend.parameters.values.ctypes.data
+
+    def handle(self, rows: int) -> tuple[int, int]:
+        if (wide := self.repeats and rows >= LANES) not in self._code:
+            self._code[wide] = MachineCode(self.graph, self.repeats, wide)
+        return self._code[wide].address, self._parameters
 
     def differentiable(self, table: Tensor) -> Tensor:
         trainable = self.backend.parameters.trainable()

@@ -9,34 +9,40 @@ from .operations import DOUBLE, INDEX, call, constant, evaluate
 
 LANES = 8
 WORTHWHILE = 3  # rows still running, below which the scalar loop is as fast
+WORTH_GOING_ON = 6  # and below which it pays to stop for more
 _VECTOR = ir.VectorType(DOUBLE, LANES)
 
 
 def run_in_lanes(builder: Any, function: Any, parameters: Any, table: Any, count: Any) -> None:
-    """Emit a pass over the table that does most of the work. The scalar loop then finishes whatever still runs."""
-    width, entry = function.nnz_in(1), builder.block
-    head, look, load, body, store, tail, done = (builder.append_basic_block() for _ in range(7))
+    """Emit a pass over the table that does most of the work. The scalar loop then finishes whatever still runs.
+
+    Each lane holds a row. Once a few have stopped, they take the next rows that are running.
+    """
+    width = function.nnz_in(1)
+    refill, load, body, store, done = (builder.append_basic_block() for _ in range(5))
     columns = [builder.alloca(_VECTOR) for _ in range(width)]
     starts = [min(start, width - LANES) for start in range(0, width, LANES)]  # the last two squares overlap
-    builder.branch(head)
+    held, taken = [builder.alloca(WORD) for _ in range(LANES)], builder.alloca(WORD)
+    for index, slot in enumerate([*held, taken]):
+        builder.store(WORD(index), slot)
+    builder.cbranch(builder.icmp_signed(">=", count, WORD(LANES)), refill, done)
 
-    builder.position_at_end(head)
-    index = builder.phi(WORD)
-    index.add_incoming(WORD(0), entry)
-    following, first = builder.add(index, WORD(LANES)), builder.gep(table, [builder.mul(index, WORD(width))])
-    builder.cbranch(builder.icmp_signed("<=", following, count), look, done)
+    def entry(slot: Any, column: int) -> Any:
+        return builder.gep(table, [builder.add(builder.mul(builder.load(slot), WORD(width)), WORD(column))])
 
-    def at(row: int, column: int) -> Any:
-        return builder.bitcast(builder.gep(first, [WORD(row * width + column)]), _VECTOR.as_pointer())
+    def squares(start: int) -> list[Any]:
+        return [builder.bitcast(entry(slot, start), _VECTOR.as_pointer()) for slot in held]
+
+    def some_left() -> Any:
+        return builder.icmp_signed("<", builder.load(taken), count)
 
     def running(verdicts: Any) -> Any:
-        return builder.fcmp_ordered("==", verdicts, constant(_VECTOR, 0.0))
+        return builder.fcmp_ordered("==", verdicts, constant(verdicts.type, 0.0))
 
     def worthwhile(verdicts: Any) -> Any:
         mask = builder.bitcast(running(verdicts), ir.IntType(LANES))
-        return builder.icmp_unsigned(
-            ">=", call(builder, f"llvm.ctpop.i{LANES}", mask.type, mask), mask.type(WORTHWHILE)
-        )
+        least = builder.select(some_left(), mask.type(WORTH_GOING_ON), mask.type(WORTHWHILE))
+        return builder.icmp_unsigned(">=", call(builder, f"llvm.ctpop.i{LANES}", mask.type, mask), least)
 
     def read(argument: int, position: int) -> Any:
         if argument:
@@ -44,15 +50,22 @@ def run_in_lanes(builder: Any, function: Any, parameters: Any, table: Any, count
         value = builder.insert_element(_VECTOR(None), builder.load(builder.gep(parameters, [WORD(position)])), INDEX(0))
         return _shuffle(builder, value, value, [0] * LANES)
 
-    builder.position_at_end(look)
-    builder.cbranch(
-        worthwhile(_transposed(builder, [builder.load(at(r, 0), align=8) for r in range(LANES)])[0]), load, tail
-    )
+    builder.position_at_end(refill)
+    for slot in held:
+        look, replace, keep = (builder.append_basic_block() for _ in range(3))
+        builder.branch(look)
+        builder.position_at_end(look)
+        builder.cbranch(builder.and_(builder.not_(running(builder.load(entry(slot, 0)))), some_left()), replace, keep)
+        builder.position_at_end(replace)
+        builder.store(builder.load(taken), slot)
+        builder.store(builder.add(builder.load(taken), WORD(1)), taken)
+        builder.branch(look)
+        builder.position_at_end(keep)
+    builder.cbranch(worthwhile(_transposed(builder, [builder.load(row, align=8) for row in squares(0)])[0]), load, done)
 
     builder.position_at_end(load)
     for start in starts:
-        square = _transposed(builder, [builder.load(at(row, start), align=8) for row in range(LANES)])
-        for offset, values in enumerate(square):
+        for offset, values in enumerate(_transposed(builder, [builder.load(row, align=8) for row in squares(start)])):
             builder.store(values, columns[start + offset])
     builder.branch(body)
 
@@ -65,13 +78,9 @@ def run_in_lanes(builder: Any, function: Any, parameters: Any, table: Any, count
     builder.position_at_end(store)
     for start in starts:
         square = _transposed(builder, [builder.load(column) for column in columns[start : start + LANES]])
-        for row, values in enumerate(square):
-            builder.store(values, at(row, start), align=8)
-    builder.branch(tail)
-
-    builder.position_at_end(tail)
-    index.add_incoming(following, tail)
-    builder.branch(head)
+        for values, row in zip(square, squares(start), strict=True):
+            builder.store(values, row, align=8)
+    builder.branch(refill)
     builder.position_at_end(done)
 
 

@@ -1,0 +1,144 @@
+"""`export_onnx`: the network's graph from torch's exporter, joined to the filter's."""
+
+import copy
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from gymnasium import spaces
+from onnx import helper
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from torch import Tensor
+from torch.distributions import Distribution
+
+from .._files import replacing
+from ..filters import SafetyFilter
+from ..sb3 import SafePolicy, SharedPolicy
+from ..wrappers.actions import fit
+from .filter import check_exportable, filtered
+from .graph import DOUBLE, INT64, Graph, Value
+
+OPSET = 20
+
+
+def export_onnx(
+    model: BaseAlgorithm | BasePolicy, path: str | os.PathLike[str], *, filter: SafetyFilter | None = None
+) -> None:
+    """Write a policy's deterministic action, behind its filter and its guard, as one file for onnxruntime.
+
+    The inputs are batches: `obs`, as `predict` takes it, and the float64 `state`. The outputs are `action`, in
+    the action space, and `status`, a `Status` per sample. A `Dict` observation has an input `obs.KEY` per key.
+
+    Args:
+        model: An SB3 model, or its policy.
+        path: Nothing is written there unless the whole export succeeds.
+        filter: Usually `env.filter`. By default, the one that a `SafePolicy` holds.
+
+    Raises:
+        ValueError: If the filter cannot be exported with its guard; the message says why.
+    """
+    policy = model.policy if isinstance(model, BaseAlgorithm) else model
+    if not isinstance(policy, BasePolicy):
+        raise TypeError(f"export_onnx needs an SB3 model or policy, not a {type(model).__name__}.")
+    filter = filter or (policy.filter if isinstance(policy, SafePolicy) else None)
+    if not isinstance(filter, SafetyFilter):
+        raise ValueError("This policy holds no filter, and alone it is not safe. Pass filter=env.filter.")
+    check_exportable(filter)
+    filter = fit(filter, policy.action_space)
+    exported = _network(policy)
+    _append_filter(exported.graph, filter, policy.action_space)
+    onnx.checker.check_model(exported)
+    try:
+        with replacing(Path(path).resolve()) as partial:
+            partial.write_bytes(exported.SerializeToString())
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror}. Name a file in a folder that can be written.") from None
+
+
+class _Actor(torch.nn.Module):
+    """What `predict` hands to the filter, or to the wrapper."""
+
+    def __init__(self, policy: BasePolicy) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, obs: Any) -> Tensor:
+        policy, space = self.policy, self.policy.action_space
+        if isinstance(policy, SharedPolicy) and isinstance(policy.observation_space, spaces.Dict):
+            obs = {"obs": obs}
+        if isinstance(policy, SafePolicy):
+            return policy.mean_action(obs)
+        actions = policy._predict(obs, deterministic=True)
+        if not isinstance(space, spaces.Box):
+            return actions
+        low, high = torch.from_numpy(space.low.ravel()), torch.from_numpy(space.high.ravel())
+        return low + 0.5 * (actions + 1) * (high - low) if policy.squash_output else actions.clamp(low, high)
+
+
+@contextmanager
+def _for_torchs_exporter() -> Iterator[None]:
+    """It cannot trace a distribution's checks, and it remarks on its own internals and on torchvision."""
+    logger = logging.getLogger("torch.onnx")
+    validates, level = Distribution._validate_args, logger.level
+    Distribution.set_default_validate_args(False)
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        Distribution.set_default_validate_args(validates)
+        logger.setLevel(level)
+
+
+def _network(policy: BasePolicy) -> onnx.ModelProto:
+    space: Any = policy.observation_space
+    space = space["obs"] if isinstance(policy, SharedPolicy) and isinstance(space, spaces.Dict) else space
+    parts: dict[str, Any] = dict(space.items()) if isinstance(space, spaces.Dict) else {"": space}
+    examples = {key: torch.as_tensor(np.zeros((2, *part.shape), part.dtype)) for key, part in parts.items()}
+    batch = torch.export.Dim("batch")
+    with _for_torchs_exporter():
+        program: Any = torch.onnx.export(
+            _Actor(copy.deepcopy(policy).cpu()).eval(),
+            (examples.get("", examples), {}),
+            dynamic_shapes=({0: batch} if "" in examples else {key: {0: batch} for key in examples},),
+            input_names=[f"obs.{key}" if key else "obs" for key in parts],
+            output_names=["nominal"],
+            opset_version=OPSET,
+            verbose=False,
+        )
+    exported: onnx.ModelProto = program.model_proto
+    for node in exported.graph.node:  # their stack traces name this machine's files
+        del node.metadata_props[:]
+    return exported
+
+
+def _append_filter(network: onnx.GraphProto, filter: SafetyFilter, space: Any) -> None:
+    graph, system = Graph(), filter.system
+    nominal, choices = Value(graph, "nominal"), getattr(system, "actions", None)
+    if isinstance(space, spaces.Discrete):
+        nominal = graph.apply("Gather", choices, nominal)
+    action, status = filtered(filter, Value(graph, "state"), nominal.then("Cast", to=DOUBLE))
+    if isinstance(space, spaces.Discrete):
+        distances = (action.then("Unsqueeze", [1]) - choices).then("ReduceL1", [2], keepdims=0)
+        action = distances.then("ArgMin", axis=1, keepdims=0) + int(space.start)
+
+    del network.output[:]
+    network.input.append(helper.make_tensor_value_info("state", DOUBLE, ["batch", system.state_dim]))
+    outputs: Any = (
+        ("action", action, helper.np_dtype_to_tensor_dtype(space.dtype), space.shape),
+        ("status", status, INT64, ()),
+    )
+    for name, value, kind, shape in outputs:
+        shaped = value.then("Reshape", [-1, *shape])
+        graph.nodes.append(helper.make_node("Cast", [shaped.name], [name], to=kind))
+        network.output.append(helper.make_tensor_value_info(name, kind, ["batch", *shape]))
+    network.node.extend(graph.nodes)
+    network.initializer.extend(graph.constants.values())
