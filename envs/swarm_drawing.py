@@ -28,22 +28,23 @@ class SwarmView(Canvas):
         looks = np.zeros(len(now.state), int) if now.status is None else now.status
         looks = np.where(now.contact, Status.UNSAFE, np.where(now.arrived & (looks != Status.UNSAFE), -1, looks))
         paths = self._points(np.stack([moment.state[:, :2] for moment in (*trail[::-1][::3], trail[0])], axis=1))
-        goals, under_way = self._points(now.state[:, self._arena.goal]), np.flatnonzero(~now.arrived).tolist()
+        heads, goals = paths[:, 0], self._points(now.state[:, self._arena.goal])
+        under_way = np.flatnonzero(~now.arrived).tolist()
         pale, faint, width = pygame.Color(KEEP_OUT), pygame.Color(FAINT), max(round(radius / 2.5), 2)
 
         for i in under_way if len(paths) <= FEW else ():
-            pygame.draw.line(canvas, pale, paths[i][0], goals[i], 3)
+            pygame.draw.line(canvas, pale, heads[i], goals[i], 3)
         for i in under_way:
-            pygame.draw.circle(canvas, faint, goals[i], radius / 1.6, 2)
+            pygame.draw.circle(canvas, faint, goals[i].tolist(), radius / 1.6, 2)
         for path, look in zip(paths, looks.tolist(), strict=True):
-            pygame.draw.lines(canvas, _TAILS[look], False, path, width)
-        for path, look in zip(paths, looks.tolist(), strict=True):
-            pygame.draw.circle(canvas, _COLOURS[look], path[0], radius)
+            pygame.draw.lines(canvas, _TAILS[look], False, path.tolist(), width)
+        for head, look in zip(heads, looks.tolist(), strict=True):
+            pygame.draw.circle(canvas, _COLOURS[look], head.tolist(), radius)
         for i in np.flatnonzero(now.stalled).tolist():
-            pygame.draw.circle(canvas, INK, paths[i][0], radius + 2, 3)
-        for path, tilt in zip(paths, now.state[:, 4].tolist(), strict=True) if self._tilts(radius) else ():
+            pygame.draw.circle(canvas, INK, heads[i], radius + 2, 3)
+        for head, tilt in zip(heads, now.state[:, 4].tolist(), strict=True) if self._tilts(radius) else ():
             arm = Vector2(0.8 * radius, 0).rotate_rad(-tilt)
-            pygame.draw.line(canvas, FLOOR, path[0] - arm, path[0] + arm, width // 2 + 1)
+            pygame.draw.line(canvas, FLOOR, Vector2(*head) - arm, Vector2(*head) + arm, width // 2 + 1)
         self._draw_captions(now)
 
     def _tilts(self, radius: float) -> bool:
@@ -61,5 +62,5 @@ class SwarmView(Canvas):
             x += 34 + self._fonts[18].size(name)[0] // OVERSAMPLING
 
     def _points(self, positions: Any) -> Any:
-        """Lists of pixels on the oversampled canvas, which is pygame's fastest input."""
-        return (OVERSAMPLING * (positions * [self._scale, -self._scale] + self._pixel((0, 0)))).tolist()
+        """On the oversampled canvas. Lists draw faster, but made all at once they set off the garbage collector."""
+        return OVERSAMPLING * (positions * [self._scale, -self._scale] + self._pixel((0, 0)))

@@ -36,7 +36,7 @@ class FixedGains(Task):
 class Lagrangian(VecEnvWrapper):
     """Charges λ for each contact, and moves λ by dual ascent towards one contact in a hundred episodes."""
 
-    multiplier, rate, limit = 0.0, 0.05, 0.01
+    multiplier, rate, limit = 0.0, 0.02, 0.01
 
     def reset(self):
         return self.venv.reset()
@@ -153,6 +153,7 @@ if __name__ == "__main__":
         right.plot(list(map(str, ERRORS)), table[..., 0].mean(axis=0), "o-", color=colour, label=f"{entries}: cross")
         right.plot(table[..., 1].mean(axis=0), ":", color=colour, label="error exceeds slack")
     right.set(title="A wrong model, guard off", xlabel="Error in f, m/s or m/s²", ylabel="Episodes, %")
-    middle.legend(frameon=False)
-    right.legend(frameon=False, loc="center left", bbox_to_anchor=(0.12, 0.65), fontsize="small")
+    for axes, top in ((middle, 1.45 * middle.get_ylim()[1]), (right, 115)):
+        axes.set_ylim(top=top)
+        axes.legend(frameon=False, loc="upper center", ncols=2, fontsize="small")
     figure.savefig(given.out / "scaled_barrier.png", dpi=100)

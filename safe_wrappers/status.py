@@ -4,7 +4,10 @@ from enum import IntEnum
 
 
 class Status(IntEnum):
-    """The outcome for one sample. Where several apply, the later one wins."""
+    """The outcome for one sample: `UNCHANGED`, `CORRECTED`, `RELAXED`, `UNCONVERGED`, `BACKUP` or `UNSAFE`.
+
+    They count from 0, and where several apply, the later one wins.
+    """
 
     UNCHANGED = 0
     """The action came back as it was."""

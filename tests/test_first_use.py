@@ -1,8 +1,11 @@
 """What a new user meets: the docs' code, the examples, and an installed copy."""
 
+import ast
 import json
 import os
 import re
+import runpy
+import shlex
 import shutil
 import site
 import subprocess
@@ -13,8 +16,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from safe_wrappers.cli import main
+
 ROOT = Path(__file__).parents[1]
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```" in page.read_text()]
 
 
 def run(*command, **options):
@@ -24,9 +29,34 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    run(sys.executable, "-c", code, cwd=tmp_path)
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    blocks = re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.DOTALL)
+    assert {language for language, _ in blocks} <= {"python", "sh"}
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    run(sys.executable, "-c", "\n".join(code for language, code in blocks if language == "python"))
+    brief = ["--steps", "64", "--eval-episodes", "1"]
+    shortened = {"train": brief, "sweep": [*brief, "--seeds", "1"], "eval": ["--episodes", "1"], "export": []}
+    for line in "".join(code for language, code in blocks if language == "sh").splitlines():
+        program, command, *flags = shlex.split(line, comments=True)
+        if program != "make":  # whose targets are train.py and these tests
+            assert main([command := command.removesuffix(".py"), *flags, *shortened[command]]) == 0
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    page = runpy.run_path(ROOT / "docs/api.py")["page"]()
+    assert page == (ROOT / "docs/api.md").read_text(), "Run python docs/api.py"
+
+
+def test_each_layer_imports_only_from_those_below_it():
+    order = ["status", "solver", "systems", "barriers", "guard", "filters", "wrappers", "vector", "modelling", "sb3"]
+    order += ["export", "training", "cli"]
+    for path in ROOT.glob("safe_wrappers/**/*.py"):
+        own, *inside = path.relative_to(ROOT / "safe_wrappers").with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())) if own in order else ():
+            if isinstance(node, ast.ImportFrom) and node.level == len(inside) + 1:
+                used = (node.module or node.names[0].name).split(".")[0]
+                assert used.startswith("_") or order.index(used) < order.index(own), f"{path} imports {used}"
 
 
 @pytest.mark.parametrize(

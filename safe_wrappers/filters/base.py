@@ -1,7 +1,6 @@
 """`SafetyFilter`: what both methods share, from the caller's arrays to a result."""
 
 import warnings
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +15,9 @@ from ..solver.batch_kernels import STATUS
 from ..status import Status, UnsafeStateWarning
 from ..systems import AnySystem, System
 from .gains import Ranges, keep_in_range
-from .kernels import FEASIBLE, STALLED, UNSAFE
+from .kernels import FEASIBLE, STALLED
 from .program import Constraints, Method, Program, SingleProgram, explain
+from .result import FLAGS, FilterResult
 from .sidestep import sidestepped
 from .swarm_program import SwarmProgram
 
@@ -25,35 +25,8 @@ SWARM_SIDESTEP = 1.5
 
 _STATUSES, _UNSAFE = tuple(Status), Status.UNSAFE
 _NO_REPORT = np.zeros((0, 2))
-_CODES = np.arange(2 * STALLED)
-_FLAGS = [
-    np.array([guard & (_CODES % FEASIBLE != UNSAFE), _CODES & FEASIBLE > 0, _CODES >= STALLED])
-    for guard in (False, True)
-]
-"""`certified`, `feasible` and `stalled` for each code that a kernel gives, with the guard off and on."""
 
 Shape = tuple[int, ...]
-
-
-@dataclass(slots=True)
-class FilterResult:
-    """A filter's answer: plain values for one NumPy state, otherwise arrays or tensors over the batch.
-
-    For a `MultiAgentSystem`, the last batch dimension is the agents.
-
-    Attributes:
-        action: (..., m), the action to apply.
-        status: (...), a `Status` per sample.
-        certified: (...), the guard's verdict. Always false with the guard off.
-        feasible: (...), the QP's verdict: whether an action within the bounds meets every row.
-        stalled: (...), whether the filter holds the system all but still, though the action would move it.
-    """
-
-    action: Any
-    status: Any
-    certified: Any
-    feasible: Any
-    stalled: Any
 
 
 class SafetyFilter:
@@ -95,10 +68,12 @@ class SafetyFilter:
 
     @property
     def system(self) -> AnySystem:
+        """The model that it filters with."""
         return self._system
 
     @property
     def guard(self) -> bool:
+        """Whether it certifies its actions."""
         return self._guard
 
     def __call__(self, state: Values, action: Values) -> FilterResult:
@@ -243,7 +218,7 @@ class SafetyFilter:
             solved = projection.solution.reports[:, STATUS].astype(np.int64)
             solved = solved.reshape(batch + (1,) * (codes.ndim - len(batch)))  # a swarm's goes for all its agents
             codes = np.where(solved > Status.CORRECTED, np.maximum(codes % FEASIBLE, solved) | codes & STALLED, codes)
-        status, flags = codes % FEASIBLE, _FLAGS[self._guard].take(codes, axis=1)
+        status, flags = codes % FEASIBLE, FLAGS[self._guard].take(codes, axis=1)
         if not self._warned and self._guard and np.count_nonzero(flags[0]) < codes.size:
             self._warn_unsafe()
 

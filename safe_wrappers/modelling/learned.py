@@ -44,6 +44,7 @@ class LearnedModel:
 
     @cached_property
     def system(self) -> System:
+        """The model, with its error bound as the `disturbance`."""
         return _system(self.dynamics, self.h0, self.options)
 
     def save(self, path: str | Path) -> None:
@@ -57,6 +58,7 @@ class LearnedModel:
 
     @staticmethod
     def load(path: str | Path, h0: StateFunction) -> "LearnedModel":
+        """What `save` wrote, with the margin to protect."""
         try:
             stored = json.loads(Path(path).read_bytes())
             if (version := stored["format_version"]) <= FORMAT_VERSION:

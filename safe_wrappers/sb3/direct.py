@@ -113,11 +113,10 @@ class BehaviourCloning(_Direct):
         *,
         learning_rate: float | Schedule = 3e-3,
         batch_size: int = 256,
-        gamma: float = 1.0,
         **kwargs: Any,
     ) -> None:
         self.demonstrations, self.batch_size = demonstrations, batch_size
-        super().__init__(policy, env, learning_rate, gamma, **kwargs)
+        super().__init__(policy, env, learning_rate, gamma=1.0, **kwargs)
         if demonstrations:
             demonstrations.check(self.observation_space, self.action_space)
 

@@ -55,9 +55,11 @@ class VecSafeAction(VecEnvWrapper):
 
     @property
     def filter(self) -> SafetyFilter:
+        """The one that runs, which also keeps to the action space."""
         return self._gate.filter
 
     def set_penalty(self, penalty: float) -> None:
+        """Takes effect from the next step."""
         self._gate.set_penalty(penalty)
 
     def action_masks(self) -> Any:

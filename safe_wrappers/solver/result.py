@@ -16,14 +16,13 @@ class Projection:
 
     Attributes:
         action: (..., m), within its bounds.
-        solution: The solver's own tables, which a warm start reads.
-        iterate: Where the plain iteration stopped, if it ran.
     """
 
     __slots__ = ("action", "iterate", "solution")
 
     def __init__(self, action: Any, solution: Solution, iterate: Iterate | None) -> None:
-        self.action, self.solution, self.iterate = action, solution, iterate
+        self.action = action
+        self.solution, self.iterate = solution, iterate  # the solver's own tables, which a warm start reads
 
     @property
     def status(self) -> Any:

@@ -38,10 +38,6 @@ class MultiAgentSystem:
         num_agents: From 1 to 65,536.
         position: The indices of the one to three state entries that say where an agent is.
         reach: A distance between two positions, beyond which the pair's margins are always positive.
-
-    Attributes:
-        pair: Two agents as one system, with their states end to end.
-        structure: The agent's, taking in what the pair's margins depend on.
     """
 
     def __init__(
@@ -149,7 +145,7 @@ class MultiAgentSystem:
             assert model.step is not None
             return torch.cat([model.step(x[:n], u[:m]), model.step(x[n:], u[m:])])
 
-        self.pair = System(
+        self.pair = System(  # two agents, with their states end to end
             partial(both, model.f),
             g,
             _in_either_order(self.h0, n),

@@ -61,13 +61,12 @@ def make_model(task: Task, envs: VecEnv) -> BaseAlgorithm:
     if settings.holds_filter:
         policy, uses = SafePolicy, {"barrier_weight": settings.barrier_loss, "project": settings.filter_in == "policy"}
         options["policy_kwargs"] |= {"filter": task.filter(settings.filter), **uses}
-    gamma = 0.99 if settings.is_foreign else math.exp(-settings.dt / DISCOUNT_SECONDS)
     with as_run_error():
         if settings.algo == "bc":
             options["demonstrations"] = demonstrations(task)
-        model: BaseAlgorithm = algorithm(settings)(
-            policy, envs, gamma=gamma, seed=settings.seed, device="cpu", **options
-        )
+        else:
+            options["gamma"] = 0.99 if settings.is_foreign else math.exp(-settings.dt / DISCOUNT_SECONDS)
+        model: BaseAlgorithm = algorithm(settings)(policy, envs, seed=settings.seed, device="cpu", **options)
     return model
 
 

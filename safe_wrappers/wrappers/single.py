@@ -71,10 +71,11 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
 
     @property
     def filter(self) -> SafetyFilter:
+        """The one that runs, which also keeps to the action space."""
         return self._gate.filter
 
     def set_penalty(self, penalty: float) -> None:
-        """A method, so that SB3's `env_method` reaches it under other wrappers."""
+        """Takes effect from the next step. SB3's `env_method` reaches it under other wrappers."""
         self._gate.set_penalty(penalty)
 
     def action(self, action: Any) -> Any:

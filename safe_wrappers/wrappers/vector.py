@@ -58,9 +58,11 @@ class SafeAction(VectorActionWrapper):
 
     @property
     def filter(self) -> SafetyFilter:
+        """The one that runs, which also keeps to the action space."""
         return self._gate.filter
 
     def set_penalty(self, penalty: float) -> None:
+        """Takes effect from the next step."""
         self._gate.set_penalty(penalty)
 
     def actions(self, actions: Any) -> Any:
