@@ -155,7 +155,7 @@ if __name__ == "__main__":
         losses = np.array([np.interp(times, *smoothed(curve).T) for _, curve, _ in runs[method]])
         left.plot(times, losses.mean(axis=0), color=COLOURS[method])
         left.fill_between(times, losses.min(axis=0), losses.max(axis=0), color=COLOURS[method], alpha=0.15)
-    left.set(title="Loss, 20 agents", xlabel="Seconds of training")
+    left.set(title="Loss, 20 agents", xlabel="Seconds of training", ylim=(-0.8, 0.1))  # the penalty starts far above
     for index, (axes, title) in enumerate(zip(others, ("Seconds per update", "Added peak MB"), strict=True)):
         for method, table in costs.items():
             axes.loglog(sizes, table[..., index].mean(axis=1), "o-", color=COLOURS[method], label=method)

@@ -139,12 +139,15 @@ def _export(folder: Path, out: Path | None) -> None:
 
     with as_run_error():
         from .export import export_onnx
+        from .export.filter import check_exportable
 
     run, out = Run.open(folder), out or folder / "policy.onnx"
     if run.settings.filter == "none":
         raise RunError(f"{folder} has no filter, so the export would not be safe. Train with --filter dys or scaled.")
-    model = run.load()
-    with as_run_error():  # a SafePolicy's own filter is the one that `predict` runs
-        own = getattr(model.policy, "filter", None)
-        export_onnx(model, out, filter=own or Task(run.settings, folder).filter(run.settings.filter))
+    task, model = Task(run.settings, folder), run.load()
+    filter = getattr(model.policy, "filter", None) or task.filter(run.settings.filter)  # the one that `predict` runs
+    with as_run_error():
+        check_exportable(filter)
+        task.check(filter)  # its source may have changed since training, and the file will have no watch on its model
+        export_onnx(model, out, filter=filter, action_space=model.action_space)
     print(f"Wrote {out}, with the filter and the guard inside")

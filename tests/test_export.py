@@ -13,7 +13,7 @@ import pytest
 import torch
 import zoo
 from onnx import helper
-from stable_baselines3 import PPO, SAC
+from stable_baselines3 import A2C, PPO, SAC, TD3
 from swarms import apart, point_mass
 from toys import Line, double_integrator, integrator
 
@@ -169,9 +169,42 @@ def test_the_action_limits_are_inside_and_a_dict_has_an_input_per_key(tmp_path):
     model.policy.action_net.weight.data.zero_()
     model.policy.action_net.bias.data = torch.tensor([-5.0, 3.0])
     flt = sw.DYSFilter(integrator(lambda x: x[0], n=2, low=-9, high=9), alpha=1)
-    export_onnx(model.policy, tmp_path / "policy.onnx", filter=flt)
+    export_onnx(model.policy, tmp_path / "policy.onnx", filter=flt, action_space=env.action_space)
     inputs = {"obs.near": np.zeros((1, 1), np.float32), "obs.mode": np.array([2]), "state": np.array([[0.5, 0]])}
     assert session(tmp_path / "policy.onnx").run(None, inputs)[0][0] == pytest.approx([-0.5, 1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [(PPO, {"n_steps": 64}), (A2C, {"use_sde": True}), (TD3, {"learning_starts": 60, "buffer_size": 99})],
+)
+def test_a_trained_policy_behind_a_rescaling_needs_its_space_named_and_then_acts_as_it_did(
+    algorithm, options, tmp_path
+):
+    safe = sw.SafeAction(Line([0.9], limit=3.0), sw.DYSFilter(integrator(lambda x: 1 - x, low=-3, high=3)))
+    env, path = gym.wrappers.RescaleAction(safe, np.float32(-2), np.float32(0.01)), tmp_path / "policy.onnx"
+    model = algorithm("MlpPolicy", env, seed=0, **options).learn(64)
+    with pytest.raises(ValueError, match="pass action_space="):
+        export_onnx(model, path, filter=safe.filter)
+    export_onnx(model, path, filter=safe.filter, action_space=safe.action_space)
+    exported = session(path)
+    for start in (-5.0, 0.95):
+        env.unwrapped.starts = [start]
+        obs, info = env.reset()
+        executed = env.step(model.predict(obs, deterministic=True)[0])[-1]["executed_action"]
+        assert exported.run(None, {"obs": obs[None], "state": info["state"][None]})[0][0] == pytest.approx(
+            executed, abs=1e-5
+        )
+
+
+def test_a_model_that_no_longer_matches_its_environment_is_not_exported(tmp_path, capsys):
+    source = shutil.copyfile(ROOT / "examples/pendulum.py", tmp_path / "model.py")
+    flags = ["--env", "Pendulum-v1", "--system", f"{source}:system", "--steps", "64", "--eval-episodes", "1"]
+    assert main(["train", "--out", str(tmp_path / "run"), *flags]) == 0
+    source.write_text(source.read_text().replace("15 *", "12 *"))
+    assert main(["export", str(tmp_path / "run")]) == 1
+    assert "does not match the environment" in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.onnx"))
 
 
 @pytest.mark.filterwarnings("ignore::safe_wrappers.SlowModelWarning")
@@ -192,13 +225,13 @@ def test_what_cannot_be_exported_with_its_guard_is_refused(make, reason, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("out", ["missing/policy.onnx", "folder", "file/policy.onnx"])
+@pytest.mark.parametrize("out", ["missing/policy.onnx", "folder.onnx", "file/policy.onnx", "model.zip"])
 def test_a_path_that_cannot_be_written_gets_one_message_and_leaves_nothing(out, tmp_path, capsys):
-    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder.onnx").mkdir()
     (tmp_path / "file").touch()
     assert main(["export", str(STORED), "--out", str(tmp_path / out)]) == 1
     assert capsys.readouterr().err.splitlines()[-1].startswith(f"error: Cannot write {tmp_path / out}: ")
-    assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "folder"]
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "folder.onnx"]
 
 
 def test_the_missing_extra_is_named(monkeypatch, capsys, tmp_path):

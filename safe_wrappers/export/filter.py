@@ -31,7 +31,9 @@ from .graph import DOUBLE, FLOAT, Value
 def check_exportable(filter: SafetyFilter) -> None:
     system = filter.system
     if not filter.guard:
-        raise ValueError("This filter has no guard, so the export would promise nothing. Use one with the guard on.")
+        raise ValueError(
+            "This filter has no guard, so the export would promise nothing. Leave out guard=False, or --no-guard."
+        )
     if not isinstance(system, System):
         raise ValueError("A swarm's guard cannot be exported: it searches for neighbours. Run the filter in Python.")
     if system.simulated:

@@ -22,6 +22,8 @@ from torch.distributions import Distribution
 from .._files import replacing
 from ..filters import SafetyFilter
 from ..sb3 import SafePolicy, SharedPolicy
+from ..status import Status
+from ..systems.structure import probe_states
 from ..wrappers.actions import fit
 from .filter import check_exportable, filtered
 from .graph import DOUBLE, INT64, Graph, Value
@@ -30,17 +32,24 @@ OPSET = 20
 
 
 def export_onnx(
-    model: BaseAlgorithm | BasePolicy, path: str | os.PathLike[str], *, filter: SafetyFilter | None = None
+    model: BaseAlgorithm | BasePolicy,
+    path: str | os.PathLike[str],
+    *,
+    filter: SafetyFilter | None = None,
+    action_space: spaces.Space[Any] | None = None,
 ) -> None:
     """Write a policy's deterministic action, behind its filter and its guard, as one file for onnxruntime.
 
-    The inputs are batches: `obs`, as `predict` takes it, and the float64 `state`. The outputs are `action`, in
-    the action space, and `status`, a `Status` per sample. A `Dict` observation has an input `obs.KEY` per key.
+    The inputs are batches: `obs`, as `predict` takes it, and the float64 `state`. The outputs are `action`, for
+    the environment below the filter, and `status`, a `Status` per sample. A `Dict` observation has an input
+    `obs.KEY` per key.
 
     Args:
         model: An SB3 model, or its policy.
-        path: Nothing is written there unless the whole export succeeds.
+        path: Ends in .onnx. Nothing is written there unless the whole export succeeds.
         filter: Usually `env.filter`. By default, the one that a `SafePolicy` holds.
+        action_space: That of the environment below the filter, needed unless the policy's bounds are the filter's.
+            If it is not the policy's own, the policy's actions are mapped onto it as by `RescaleAction`.
 
     Raises:
         ValueError: If the filter cannot be exported with its guard; the message says why.
@@ -48,27 +57,53 @@ def export_onnx(
     policy = model.policy if isinstance(model, BaseAlgorithm) else model
     if not isinstance(policy, BasePolicy):
         raise TypeError(f"export_onnx needs an SB3 model or policy, not a {type(model).__name__}.")
+    if Path(path).suffix.lower() != ".onnx":
+        raise ValueError(f"Cannot write {path}: an export goes to a file that ends in .onnx.")
     filter = filter or (policy.filter if isinstance(policy, SafePolicy) else None)
     if not isinstance(filter, SafetyFilter):
         raise ValueError("This policy holds no filter, and alone it is not safe. Pass filter=env.filter.")
     check_exportable(filter)
-    filter = fit(filter, policy.action_space)
-    exported = _network(policy)
-    _append_filter(exported.graph, filter, policy.action_space)
+    space = _space_below(filter, policy, action_space)
+    exported = _network(policy, space)
+    _append_filter(exported.graph, fit(filter, space), space)
+    exported.doc_string = f"A policy behind {filter!r}. Its action is certified unless the status is UNSAFE."
+    helper.set_model_props(exported, {"dt": str(filter.system.dt), "statuses": " ".join(Status.__members__)})
     onnx.checker.check_model(exported)
     try:
-        with replacing(Path(path).resolve()) as partial:
+        with replacing(Path(path)) as partial:
             partial.write_bytes(exported.SerializeToString())
     except OSError as error:
         raise OSError(f"Cannot write {path}: {error.strerror}. Name a file in a folder that can be written.") from None
 
 
+def _space_below(filter: SafetyFilter, policy: BasePolicy, given: Any) -> Any:
+    """A policy cannot tell whether a wrapper rescaled its actions, so that is never guessed."""
+    own = policy.action_space
+    if given is not None and given != own:
+        boxes = all(isinstance(each, spaces.Box) and each.is_bounded() for each in (own, given))
+        if not boxes or own.shape != given.shape or isinstance(policy, SafePolicy):
+            raise ValueError(f"This policy's actions, {own}, cannot be rescaled to {given}. Pass its own action space.")
+        return given
+    if given is None and isinstance(own, spaces.Box) and not isinstance(policy, SafePolicy):
+        fit(filter, own)  # which explains a wrong size
+        *_, low, high = filter.program().constraints(probe_states(filter.system.state_dim, 6))
+        if not np.allclose(np.hstack([low, high]), np.r_[own.low.ravel(), own.high.ravel()]):
+            raise ValueError(
+                f"The policy acts in {own}, but the filter's bounds are {low[0]} to {high[0]}. If this is the right "
+                "filter, pass action_space=, the space of the environment below it and below any RescaleAction."
+            )
+    return own
+
+
 class _Actor(torch.nn.Module):
     """What `predict` hands to the filter, or to the wrapper."""
 
-    def __init__(self, policy: BasePolicy) -> None:
+    def __init__(self, policy: BasePolicy, space: Any) -> None:
         super().__init__()
-        self.policy = policy
+        # After training, a distribution holds tensors with a graph, which torch refuses to copy.
+        held = [vars(module.action_dist).values() for module in policy.modules() if hasattr(module, "action_dist")]
+        shared = {id(value): value for values in held for value in values if isinstance(value, Tensor | Distribution)}
+        self.policy, self.space = copy.deepcopy(policy, shared).cpu(), space
 
     def forward(self, obs: Any) -> Tensor:
         policy, space = self.policy, self.policy.action_space
@@ -79,8 +114,11 @@ class _Actor(torch.nn.Module):
         actions = policy._predict(obs, deterministic=True)
         if not isinstance(space, spaces.Box):
             return actions
-        low, high = torch.from_numpy(space.low.ravel()), torch.from_numpy(space.high.ravel())
-        return low + 0.5 * (actions + 1) * (high - low) if policy.squash_output else actions.clamp(low, high)
+        low, high, least, most = (
+            torch.from_numpy(v.ravel()) for box in (space, self.space) for v in (box.low, box.high)
+        )
+        actions = low + 0.5 * (actions + 1) * (high - low) if policy.squash_output else actions.clamp(low, high)
+        return actions if self.space == space else least + (actions - low) / (high - low) * (most - least)
 
 
 @contextmanager
@@ -98,7 +136,7 @@ def _for_torchs_exporter() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _network(policy: BasePolicy) -> onnx.ModelProto:
+def _network(policy: BasePolicy, action_space: Any) -> onnx.ModelProto:
     space: Any = policy.observation_space
     space = space["obs"] if isinstance(policy, SharedPolicy) and isinstance(space, spaces.Dict) else space
     parts: dict[str, Any] = dict(space.items()) if isinstance(space, spaces.Dict) else {"": space}
@@ -106,7 +144,7 @@ def _network(policy: BasePolicy) -> onnx.ModelProto:
     batch = torch.export.Dim("batch")
     with _for_torchs_exporter():
         program: Any = torch.onnx.export(
-            _Actor(copy.deepcopy(policy).cpu()).eval(),
+            _Actor(policy, action_space).eval(),
             (examples.get("", examples), {}),
             dynamic_shapes=({0: batch} if "" in examples else {key: {0: batch} for key in examples},),
             input_names=[f"obs.{key}" if key else "obs" for key in parts],

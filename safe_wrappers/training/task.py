@@ -49,8 +49,12 @@ class Task:
                     "--margin module:function."
                 )
             self.system: AnySystem = system
-            if settings.is_foreign and not folder and isinstance(system, System):
-                check_system(env, system, state=self.state, steps=500)  # now, not a long way into the run
+        if settings.is_foreign and not folder and isinstance(system, System):
+            self.check(system)  # now, not a long way into the run
+
+    def check(self, model: System | SafetyFilter) -> None:
+        with as_run_error(), self._bare(None) as env:
+            check_system(env, model, state=self.state, steps=500)
 
     def filter(self, method: str) -> SafetyFilter:
         return make_filter(method, self.system, guard=self.settings.guard, solver=DYS(gradient=self.settings.gradient))  # type: ignore[arg-type]
@@ -131,4 +135,9 @@ def _load(settings: Settings, setting: str) -> Any:
     try:
         return runpy.run_path(source)[name] if source.endswith(".py") else pkgutil.resolve_name(reference)
     except Exception as error:  # whatever the user's module raises
-        raise RunError(f"{flag(setting)} {reference} cannot be loaded: {type(error).__name__}: {error}") from error
+        remedy = ". Run from the folder that holds it, or add that to PYTHONPATH" * isinstance(
+            error, ModuleNotFoundError
+        )
+        raise RunError(
+            f"{flag(setting)} {reference} cannot be loaded: {type(error).__name__}: {error}{remedy}"
+        ) from error
