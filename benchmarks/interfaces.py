@@ -156,7 +156,7 @@ def trainers():
     small, large = {"env": "quadrotor", "num_obstacles": 9}, {"env": "quadrotor", "num_agents": 48}
     for algo, steps, task in (
         *((algo, steps, small) for algo, steps in (("ppo", 8192), ("sac", 800), ("bc", 25_600), ("rollout", 3072))),
-        *((algo, steps, large) for algo, steps in (("ppo", 420), ("bc", 600), ("rollout", 672))),
+        *((algo, steps, large) for algo, steps in (("ppo", 392), ("bc", 600), ("rollout", 672))),
     ):
         tasks = [Task(Settings(algo=algo, filter=method, **task)) for method in ("dys", "none")]
         models = [make_model(each, make_envs(each)).learn(3 * steps) for each in tasks]
