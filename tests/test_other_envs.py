@@ -11,6 +11,7 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from toys import Line, integrator
 
 import safe_wrappers as sw
 from safe_wrappers import Status
@@ -245,3 +246,13 @@ def test_a_discrete_backups_certificates_follow_a_margin_that_shrinks():
     assert flt.certifies(drifting)
     track.fill_(0.05)  # it covers that in five steps, and must first tilt the pole back
     assert not flt.certifies(drifting)
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_a_zero_among_the_listed_actions_is_found_whatever_its_sign(zero):
+    env = Line([-0.9])
+    env.action_space, step = gym.spaces.Discrete(2), env.step
+    env.step = lambda action: step([action - 1.0])
+    safe = sw.SafeAction(env, sw.DYSFilter(integrator(lambda x: x + 0.95, low=None, high=None, actions=[-1, zero])))
+    safe.reset()
+    assert [safe.step(action)[-1]["executed_action"] for action in (0, 1)] == [1, 1]

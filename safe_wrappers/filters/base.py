@@ -224,11 +224,7 @@ class SafetyFilter:
 
         safe = like(actions.reshape(shape), example)
         if tensor is None:
-            return (
-                FilterResult(safe, status, *flags)
-                if codes.ndim
-                else FilterResult(safe, _STATUSES[status], *flags.tolist())
-            )
+            return FilterResult(safe, *((status, *flags) if codes.ndim else (_STATUSES[status], *flags.tolist())))
         if differentiate:
             projected = projection.action.reshape(shape)
             safe = with_gradient_of(safe, like(report[:, 1].reshape(*shape[:-1], 1), projected) * projected)

@@ -99,10 +99,8 @@ class Guard:
     @staticmethod
     def of(model: Model, follow: FollowPlan) -> "Guard":
         backup, disturbed = follow.backup, bool(model.disturbance)
-        shapes, variants = (
-            tuple(Plan.shapes(model, follow.structure)),
-            tuple(map(tuple, backup.variants(model).tolist())),
-        )
+        shapes = tuple(Plan.shapes(model, follow.structure))
+        variants = tuple(map(tuple, backup.variants(model).tolist()))
         retreats = (disturbed or bool(backup.regulator)) and not model.choices
         return Guard(model.n, model.m, model.k, shapes, variants, model.choices, follow.horizon, disturbed, retreats)
 
@@ -208,9 +206,8 @@ class _Recover(_Stage):
         floor = torch.where(plan.lowest > LEAST_FLOOR, plan.lowest.clamp(max=1), 0.0)
         # With its full room to keep, the proposal has failed already, so the blend skips it.
         skipped = 0.0 if self.guard.choices else (floor == 1).all()
-        found = search.go_to(
-            BLEND, tries=skipped, floor=floor, variant=_divided(search.tries, len(self.authorities))[0]
-        )
+        variant, _ = _divided(search.tries, len(self.authorities))
+        found = search.go_to(BLEND, tries=skipped, floor=floor, variant=variant)
         most = len(self.guard.variants) * len(self.authorities)
         return found.where(passed, search.try_again(most, search.go_to(self.then)))
 

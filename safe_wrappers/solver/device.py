@@ -91,9 +91,5 @@ def _graphed(function: Callable[..., Any]) -> Any:
     from torch.utils._pytree import tree_map
 
     compiled = torch.compile(function, mode="reduce-overhead")
-
-    def run(*arguments: Any) -> Any:
-        torch.compiler.cudagraph_mark_step_begin()
-        return tree_map(Tensor.clone, compiled(*arguments))  # a CUDA graph writes over its earlier results
-
-    return run
+    # Copies, since a CUDA graph writes over its earlier results.
+    return lambda *arguments: tree_map(Tensor.clone, compiled(*arguments))

@@ -58,7 +58,7 @@ class BoxActions:
 class DiscreteActions:
     def __init__(self, space: spaces.Discrete[Any], choices: NDArray[np.float64]) -> None:
         self.choices, self._start, self._space = choices, int(space.start), space
-        self._numbers = {choice.tobytes(): self._start + i for i, choice in reversed(list(enumerate(choices)))}
+        self._numbers = {tuple(choice): self._start + i for i, choice in reversed(list(enumerate(choices.tolist())))}
 
     def as_inputs(self, action: Any, batch: tuple[int, ...]) -> NDArray[Any]:
         if not batch and isinstance(action, int | np.integer) and 0 <= action - self._start < len(self.choices):
@@ -70,5 +70,5 @@ class DiscreteActions:
 
     def as_action(self, inputs: NDArray[Any], batch: tuple[int, ...]) -> Any:
         if not batch:
-            return self._numbers[inputs.tobytes()]
+            return self._numbers[tuple(inputs.tolist())]
         return self._start + (inputs[..., None, :] == self.choices).all(axis=-1).argmax(axis=-1)

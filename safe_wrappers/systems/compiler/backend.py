@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from ..._arrays import Floats, to_floats
 from ..backend import Backend, Routine
 from ..model import Formula, Model, StateFunction
-from .codegen import MachineCode
+from .codegen import MachineCode, can_be_wide
 from .lanes import LANES
 from .parameters import Parameters
 from .symbolic import SX, Symbolic, Untraceable
@@ -116,11 +116,12 @@ class CompiledRoutine(Routine):
         self._symbols = backend.parameters.symbols()
         backend.refresh()
         self.graph = ca.Function("routine", [self._symbols, row], [ca.densify(self._result)])
+        self._widens = repeats and can_be_wide(self.graph)
         self._code: dict[bool, MachineCode] = {}
         self._parameters = backend.parameters.values.ctypes.data
 
     def handle(self, rows: int) -> tuple[int, int]:
-        if (wide := self.repeats and rows >= LANES) not in self._code:
+        if (wide := self._widens and rows >= LANES) not in self._code:
             self._code[wide] = MachineCode(self.graph, self.repeats, wide)
         return self._code[wide].address, self._parameters
 

@@ -20,25 +20,28 @@ from .operations import DOUBLE, evaluate
 LARGE_GRAPH = 20_000  # instructions; past this, optimising takes longer than users will wait
 
 
+def can_be_wide(function: Any) -> bool:
+    return bool(function.n_instructions() <= LARGE_GRAPH and function.nnz_in(1) >= LANES)
+
+
 class MachineCode:
     """A CasADi function of (parameters, row), looped over a table as `kernels.SIGNATURE` describes.
 
     With `repeats`, each row is replaced by its result until its first entry is not zero. `wide`
-    adds a form of that loop for several rows at once, which takes as long again to compile.
+    adds a form of that loop for several rows at once, which takes as long again to compile. A `large` graph is not optimised.
     """
 
-    def __init__(self, function: Any, repeats: bool, wide: bool) -> None:
+    def __init__(self, function: Any, repeats: bool, wide: bool, large: int = LARGE_GRAPH) -> None:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
-        optimise = function.n_instructions() <= LARGE_GRAPH
+        optimise = function.n_instructions() <= large
         cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
         machine = binding.Target.from_default_triple().create_target_machine(
             cpu=cpu, features=features, opt=2 if optimise else 0, jit=True
         )
-        identity = f"{function.serialize()} {repeats} {wide} {cpu} {features} {llvmlite.__version__}"
+        identity = f"{function.serialize()} {repeats} {wide} {optimise} {cpu} {features} {llvmlite.__version__}"
         sources = (Path(__file__).with_stem(name).read_bytes() for name in ("codegen", "lanes", "operations"))
         key = hashlib.sha256(identity.encode() + b"".join(sources)).hexdigest()
-        wide = wide and repeats and optimise and function.nnz_in(1) >= LANES
         code = _cached(key, lambda: _compile(_module(function, repeats, wide), machine, optimise))
 
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)

@@ -11,6 +11,8 @@ from torch import Tensor
 from .codegen import MachineCode
 from .tracer import Tracer
 
+LARGE_GRAPH = 5000  # instructions; these formulas run too seldom to repay optimising more
+
 
 def traced(formula: Callable[[Tensor], Tensor], entries: int) -> Any:
     """As a CasADi function of no parameters and a row."""
@@ -21,4 +23,4 @@ def traced(formula: Callable[[Tensor], Tensor], entries: int) -> Any:
 
 @cache
 def compiled(formula: Callable[[Tensor], Tensor], entries: int) -> MachineCode:
-    return MachineCode(traced(formula, entries), repeats=False, wide=False)
+    return MachineCode(traced(formula, entries), repeats=False, wide=False, large=LARGE_GRAPH)
