@@ -28,7 +28,8 @@ class MachineCode:
     """A CasADi function of (parameters, row), looped over a table as `kernels.SIGNATURE` describes.
 
     With `repeats`, each row is replaced by its result until its first entry is not zero. `wide`
-    adds a form of that loop for several rows at once, which takes as long again to compile. A `large` graph is not optimised.
+    adds a form of that loop for several rows at once, which takes as long again to compile. A graph with
+    more than `large` instructions is not optimised.
     """
 
     def __init__(self, function: Any, repeats: bool, wide: bool, large: int = LARGE_GRAPH) -> None:
