@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ..filters import SafetyFilter
 from ..filters.kernels import BACKUP, HALF_FLOAT32_STEP, UNSAFE
-from ..filters.program import Constraints, SingleProgram
+from ..filters.program import Constraints, Method
 from ..filters.rows import Rows
 from ..filters.sidestep import sidestepped
 from ..guard import kernels as guarding
 from ..guard.backup import nearest_choice
 from ..guard.plan import Plan
-from ..guard.search import Given, Search
+from ..guard.search import Given, Guard, Search
 from ..solver import pivoting
 from ..solver.dense_kernels import CORRECTED, STEPS, TOLERANCE, ZETA
 from ..solver.options import tuning
@@ -47,8 +47,8 @@ def check_exportable(filter: SafetyFilter) -> None:
 def filtered(filter: SafetyFilter, state: Value, nominal: Value) -> tuple[Value, Value]:
     """The action and the status, as float64 tables. A graph cannot raise, so values that are not finite are UNSAFE."""
     program: Any = filter.program()
-    step, graph, parameters = _Step(program), state.graph, program.rows.backend.parameters.values
-    (guard, plans), m = program.guarding, step.m
+    (guard, plans), parameters = program.guarding, program.rows.backend.parameters.values
+    step, graph, m = _Step(guard, program.method), state.graph, guard.m
 
     def apply(formula: Callable[[Tensor], Tensor], entries: int, *tables: Value) -> Value:
         return evaluate(traced(formula, entries), tables[0].graph.beside(*tables))
@@ -81,8 +81,8 @@ def filtered(filter: SafetyFilter, state: Value, nominal: Value) -> tuple[Value,
     searches = graph.repeat(searches, lambda stage: stage < float(guarding.ACCEPTED), next_plan)
     entries = 2 + m + sum(guard.sizes)
     result = apply(step.conclude, entries, invalid, proposal.columns(0, 1), inputs.columns(0, m), searches)
-    status, action, low, high = (result.columns(max(start, 0), start + m) for start in range(1 - m, 1 + 3 * m, m))
-    return _within_after_rounding(action, low, high), status
+    action, low, high = (result.columns(start, start + m) for start in (0, m, 2 * m))
+    return _within_after_rounding(action, low, high), result.columns(3 * m)
 
 
 def _is_zero(entry: Value) -> Value:
@@ -103,21 +103,18 @@ def _within_after_rounding(action: Value, low: Value, high: Value) -> Value:
 class _Step:
     """Formulas that pass a state from the rows to the solver, and from there to the guard."""
 
-    program: SingleProgram
-
-    @property
-    def m(self) -> int:
-        return self.program.guarding[0].m
+    guard: Guard
+    method: Method
 
     @cached_property
     def sizes(self) -> list[list[int]]:
         """Of the fields of `Pivots`, and of `Constraints`."""
-        given, pivots = self._begin(torch.zeros(self.program.guarding[0].sizes[2], dtype=torch.float64))
+        given, pivots = self._begin(torch.zeros(self.guard.sizes[2], dtype=torch.float64))
         return [[field.numel() for field in record] for record in (pivots, given)]
 
     def choose(self, row: Tensor) -> Tensor:
         """As `finish` does, gives a status and a proposal."""
-        return torch.cat([torch.zeros(1), nearest_choice(self.program.guarding[0].choices, row[: self.m])])
+        return torch.cat([torch.zeros(1), nearest_choice(self.guard.choices, row[: self.guard.m])])
 
     def begin(self, row: Tensor) -> Tensor:
         given, pivots = self._begin(row)
@@ -127,30 +124,30 @@ class _Step:
         return _packed(pivoting.pivot(*self._unpacked(row)))
 
     def finish(self, row: Tensor) -> Tensor:
-        action, status, _ = pivoting.finish(*self._unpacked(row), float(tuning(self.program.method.solver)[TOLERANCE]))
+        action, status, _ = pivoting.finish(*self._unpacked(row), float(tuning(self.method.solver)[TOLERANCE]))
         return _packed((status.double(), action))
 
     def start_search(self, given: Tensor) -> Tensor:
-        guard = self.program.guarding[0]
+        guard = self.guard
         search = Search.zeros(guard.shapes[0]).go_to(guarding.PROPOSE, tries=-1)
         plan = Plan.zeros(guard.shapes[1]).changed(verdict=guarding.FAILED)
         return torch.cat([guard(torch.cat([search.pack(), plan.pack(), given])), given])
 
     def conclude(self, row: Tensor) -> Tensor:
-        """Gives the status, the action and its bounds."""
-        guard = self.program.guarding[0]
-        invalid, status, nominal, searching, _, fixed = row.split([1, 1, self.m, *guard.sizes])
+        """Gives the action, its bounds and the status."""
+        guard = self.guard
+        invalid, status, nominal, searching, _, fixed = row.split([1, 1, guard.m, *guard.sizes])
         search, given = Search.unpack(searching, guard.shapes[0]), Given.unpack(fixed, guard.shapes[2])
         status = torch.maximum(status, CORRECTED * (given.proposal != nominal).any())
         status = torch.where(search.stage == guarding.CHANGED, BACKUP, status)
         status = torch.where((search.stage == guarding.LOST) | (invalid > 0), UNSAFE, status)
-        return torch.cat([status, search.action, given.low, given.high])
+        return torch.cat([search.action, given.low, given.high, status])
 
     def _begin(self, row: Tensor) -> tuple[pivoting.Constraints, pivoting.Pivots]:
-        given, method = Given.unpack(row[None], self.program.guarding[0].shapes[2]), self.program.method
+        given, method = Given.unpack(row[None], self.guard.shapes[2]), self.method
         nominal, rows = given.proposal, Constraints(given.A, given.b, given.low, given.high)
         if method.sidestep:
-            nominal = sidestepped(nominal, rows, self.m, method.sidestep)
+            nominal = sidestepped(nominal, rows, self.guard.m, method.sidestep)
         settings = tuning(method.solver).tolist()
         return pivoting.begin(nominal, *rows, settings[ZETA], int(settings[STEPS]))
 
@@ -158,7 +155,7 @@ class _Step:
         halves = row[None].split([sum(sizes) for sizes in self.sizes], dim=1)
         pivots, given = (half.split(sizes, dim=1) for half, sizes in zip(halves, self.sizes, strict=True))
         flat = pivoting.Constraints(*given)
-        return flat._replace(normals=flat.normals.unflatten(1, (-1, self.m))), pivoting.Pivots(*pivots)
+        return flat._replace(normals=flat.normals.unflatten(1, (-1, self.guard.m))), pivoting.Pivots(*pivots)
 
 
 def _packed(fields: tuple[Tensor, ...]) -> Tensor:
