@@ -9,6 +9,7 @@ from torch import Tensor
 
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.int64]
+Flags: TypeAlias = NDArray[np.bool_]
 Values: TypeAlias = ArrayLike | Tensor
 
 

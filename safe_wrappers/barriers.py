@@ -40,7 +40,7 @@ class ChainedBarrier:
 
     def rows(self, model: Model, degrees: tuple[int, ...], x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
         A, b = torch.zeros(model.k, model.m), torch.zeros(model.k)
-        margin, along_f, alpha = model.h0, [h], self._gains(max(degrees))
+        margin, along_f, alpha = model.h0, [h], self._gains(max(1, *degrees))
         for degree in range(1, max(degrees) + 1):
             drift, along_g = model.rates(margin, x)
             along_f.append(drift)

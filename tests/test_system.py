@@ -41,7 +41,7 @@ GOOD = {
         ({"state_dim": 10_000}, "state_dim must be"),
         ({"step": lambda x, u: u}, "step must return shape"),
         ({"backup": lambda x: x}, "backup must return shape"),
-        ({"f": lambda x: 0 * x, "h0": lambda x: 1 - x.flip(0)}, r"influence the margin h0\[1\]"),
+        ({"f": lambda x: 0 * x, "h0": lambda x: 1 - x[0]}, "No action can ever influence a margin"),
         ({"h0": lambda x: 1 - math.sin(x[0]) + 0 * x[0]}, "derivative of h0"),
         ({"h0": lambda x: torch.tensor(1 - np.sin(x.numpy()[0]))}, "h0 cannot be differentiated"),
     ],

@@ -5,77 +5,37 @@ such as the margins of forty discs, go through one together.
 """
 
 from collections import defaultdict
-from typing import Any, TypeAlias
+from typing import Any
 
 import casadi as ca
 import numpy as np
 
+from ..systems.compiler.graph import Graph, Node
 from .graph import DOUBLE, Value
-from .operations import GIVES_FLAGS, OPERATIONS, TAKES_FLAGS, WHERE
-
-Node: TypeAlias = tuple[Any, ...]
-"""An operation and its operands' indices; or an input and its column; or a constant and its bytes."""
+from .operations import GIVES_FLAGS, OPERATIONS, TAKES_FLAGS
 
 
 def evaluate(function: Any, table: Value, parameters: Any = ()) -> Value:
     """Apply a CasADi function of (parameters, row) to each row of a table."""
     row = ca.SX.sym("row", function.nnz_in(1))
     fixed = function(ca.DM(np.asarray(parameters, float)[: function.nnz_in(0)]), row)
-    nodes, outputs = _nodes(ca.Function("fixed", [row], [ca.densify(fixed)]))
-    batch = _Batch(nodes, table.then("Transpose"))
-    for group in _groups(nodes, outputs):
+    graph = Graph.of(ca.Function("fixed", [row], [ca.densify(fixed)]))
+    batch = _Batch(graph.nodes, table.then("Transpose"))
+    for group in _groups(graph):
         batch.compute(group)
-    return batch.collect(outputs).then("Transpose")
+    return batch.collect(graph.outputs).then("Transpose")
 
 
-def _nodes(function: Any) -> tuple[list[Node], list[int]]:
-    """Without repeats, and each after its operands."""
-    known: dict[Node, int] = {}
-    nodes: list[Node] = []
-    registers: dict[int, int] = {}
-    outputs = [0] * function.nnz_out(0)
-    for i in range(function.n_instructions()):
-        operation, reads, writes = (getattr(function, f"instruction_{part}")(i) for part in ("id", "input", "output"))
-        if operation == ca.OP_OUTPUT:
-            outputs[writes[1]] = registers[reads[0]]
-            continue
-        if operation == ca.OP_INPUT:
-            node: Node = (operation, reads[1])
-        elif operation == ca.OP_CONST:
-            node = (operation, np.float64(function.instruction_constant(i)).tobytes())
-        else:
-            node = _simplified(nodes, (operation, *(registers[each] for each in reads)))
-        if known.setdefault(node, len(nodes)) == len(nodes):
-            nodes.append(node)
-        registers[writes[0]] = known[node]
-    return nodes, outputs
-
-
-def _simplified(nodes: list[Node], node: Node) -> Node:
-    if node[0] == ca.OP_ADD and all(nodes[each][0] == ca.OP_IF_ELSE_ZERO for each in node[1:]):
-        for (_, flag, yes), (_, opposite, no) in ([nodes[i] for i in pair] for pair in (node[1:], node[:0:-1])):
-            if nodes[opposite] == (ca.OP_NOT, flag):
-                return WHERE, flag, yes, no
-    return node
-
-
-def _operands(node: Node) -> Node:
-    return () if node[0] in (ca.OP_INPUT, ca.OP_CONST) else node[1:]
-
-
-def _groups(nodes: list[Node], outputs: list[int]) -> list[list[int]]:
+def _groups(graph: Graph) -> list[list[int]]:
     """Nodes that apply the same operation to members of the same groups, in an order in which they can run."""
-    needed = set(outputs)
-    for index in reversed(range(len(nodes))):
-        needed.update(_operands(nodes[index]) if index in needed else ())
     kinds: dict[Node, int] = {}
     kind_of: dict[int, int] = {}
     members = defaultdict(list)
-    for index in sorted(needed):
-        kind = (nodes[index][0], *(kind_of[each] for each in _operands(nodes[index])))
+    for index in graph.needed(graph.outputs):
+        kind = (graph.nodes[index][0], *(kind_of[each] for each in graph.operands(index)))
         kind_of[index] = kinds.setdefault(kind, len(kinds))
         members[kind_of[index]].append(index)
-    return [group for group in members.values() if _operands(nodes[group[0]])]
+    return [group for group in members.values() if graph.operands(group[0])]
 
 
 class _Batch:
@@ -83,7 +43,7 @@ class _Batch:
 
     def __init__(self, nodes: list[Node], inputs: Value) -> None:
         self._nodes, self._sizes = nodes, {inputs: -1}
-        self._places = {index: (inputs, node[1]) for index, node in enumerate(nodes) if node[0] == ca.OP_INPUT}
+        self._places = {index: (inputs, node[2]) for index, node in enumerate(nodes) if node[0] == ca.OP_INPUT}
         self._inputs = inputs
 
     def compute(self, group: list[int]) -> None:

@@ -6,10 +6,8 @@ from typing import Any
 
 import casadi as ca
 
+from ..systems.compiler.graph import WHERE
 from .graph import DOUBLE, FLOAT, Value
-
-WHERE = -1
-"""Stands for the three operations that CasADi makes of a choice."""
 
 
 def _operator(name: str, **attributes: Any) -> Callable[..., Value]:
@@ -56,7 +54,8 @@ OPERATIONS: dict[int, Callable[..., Value]] = {
     ca.OP_SQ: lambda x: x * x,
     ca.OP_TWICE: lambda x: x + x,
     ca.OP_FMOD: _operator("Mod", fmod=1),
-    ca.OP_COPYSIGN: lambda x, y: _abs(x) * _sign_of(y),
+    ca.OP_COPYSIGN: lambda flag, mark: flag,  # only ever marks a choice, for `schedule`
+    ca.OP_REMAINDER: lambda x, y: x - y * (x / y).then("Round"),
     ca.OP_HYPOT: lambda x, y: _sqrt(x * x + y * y),
     ca.OP_LOG1P: lambda x: _log(1.0 + x),
     ca.OP_EXPM1: lambda x: _exp(x) - 1.0,
@@ -73,6 +72,6 @@ OPERATIONS: dict[int, Callable[..., Value]] = {
     ca.OP_ERF: _erf,
 }
 
-GIVES_FLAGS = {ca.OP_LT, ca.OP_LE, ca.OP_EQ, ca.OP_NE, ca.OP_NOT, ca.OP_AND, ca.OP_OR}
-TAKES_FLAGS = {ca.OP_NOT: 1, ca.OP_AND: 2, ca.OP_OR: 2, ca.OP_IF_ELSE_ZERO: 1, WHERE: 1}
+GIVES_FLAGS = {ca.OP_LT, ca.OP_LE, ca.OP_EQ, ca.OP_NE, ca.OP_NOT, ca.OP_AND, ca.OP_OR, ca.OP_COPYSIGN}
+TAKES_FLAGS = {ca.OP_NOT: 1, ca.OP_AND: 2, ca.OP_OR: 2, ca.OP_IF_ELSE_ZERO: 1, WHERE: 1, ca.OP_COPYSIGN: 1}
 """How many of an operation's operands are booleans, counting from the first."""

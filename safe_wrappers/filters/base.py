@@ -15,9 +15,9 @@ from ..solver.batch_kernels import STATUS
 from ..status import Status, UnsafeStateWarning
 from ..systems import AnySystem, System
 from .gains import Ranges, keep_in_range
-from .kernels import FEASIBLE, STALLED
+from .kernels import FEASIBLE, LASTING, STALLED
 from .program import Constraints, Method, Program, SingleProgram, explain
-from .result import FLAGS, FilterResult
+from .result import FLAGS, FilterResult, durations
 from .sidestep import sidestepped
 from .swarm_program import SwarmProgram
 
@@ -52,6 +52,9 @@ class SafetyFilter:
         self._source = system.twin() if self._learnable else system
         self._one_state, self._one_action = system.state_shape, system.action_shape
         self._warned = False
+        agent = system if isinstance(system, System) else system.agent
+        self._durations = durations(self._guard, agent.horizon_steps * agent.dt)
+        self._seconds = self._durations.tolist()
         self._program = self._build()
         self._discrete = isinstance(system, System) and system.actions is not None
         self._fused = isinstance(system, System) and solver.exact_finish
@@ -100,7 +103,7 @@ class SafetyFilter:
                 self._warn_unsafe()
             certified = self._guard and status is not _UNSAFE
             safe = safe if double else like(safe, action)
-            return FilterResult(safe, status, certified, code & FEASIBLE > 0, code >= STALLED)
+            return FilterResult(safe, status, certified, code & FEASIBLE > 0, code & STALLED > 0, self._seconds[code])
         return self._filter_batch(state, action)
 
     def project(self, state: Values, action: Tensor) -> Tensor:
@@ -217,18 +220,22 @@ class SafetyFilter:
         if given is not None:
             solved = projection.solution.reports[:, STATUS].astype(np.int64)
             solved = solved.reshape(batch + (1,) * (codes.ndim - len(batch)))  # a swarm's goes for all its agents
-            codes = np.where(solved > Status.CORRECTED, np.maximum(codes % FEASIBLE, solved) | codes & STALLED, codes)
+            codes = np.where(
+                solved > Status.CORRECTED, np.maximum(codes % FEASIBLE, solved) | codes & (STALLED | LASTING), codes
+            )
         status, flags = codes % FEASIBLE, FLAGS[self._guard].take(codes, axis=1)
         if not self._warned and self._guard and np.count_nonzero(flags[0]) < codes.size:
             self._warn_unsafe()
 
-        safe = like(actions.reshape(shape), example)
+        safe, seconds = like(actions.reshape(shape), example), self._durations.take(codes)
+        if tensor is None and not codes.ndim:
+            return FilterResult(safe, _STATUSES[status], *flags.tolist(), float(seconds))
         if tensor is None:
-            return FilterResult(safe, *((status, *flags) if codes.ndim else (_STATUSES[status], *flags.tolist())))
+            return FilterResult(safe, status, *flags, seconds)
         if differentiate:
             projected = projection.action.reshape(shape)
             safe = with_gradient_of(safe, like(report[:, 1].reshape(*shape[:-1], 1), projected) * projected)
-        return FilterResult(safe, like(status, example), *like(flags, example).unbind())
+        return FilterResult(safe, like(status, example), *like(flags, example).unbind(), like(seconds, example))
 
     def _projection(self, state: Values, states: Floats, action: Any, batch: Shape, through_rows: bool) -> Projection:
         """On a flat batch."""

@@ -15,7 +15,7 @@ from ..systems.kernels import run
 
 BACKUP, UNSAFE = int(Status.BACKUP), int(Status.UNSAFE)
 PROJECT, GUARD, CERTIFY = range(3)  # the QP alone, the QP and the guard, the backup alone
-FEASIBLE, STALLED = 8, 16  # added to the status in a sample's code
+FEASIBLE, STALLED, LASTING = 8, 16, 32  # added to the status in a sample's code
 STALL = 0.05  # share of the speed asked for, below which an agent is stalled
 HALF_FLOAT32_STEP = 2.0**-24
 OWN_SIDESTEP = 0.1  # share of the sidestep at walls and obstacles, where more would fight the way round
@@ -110,7 +110,7 @@ def filter_step(
     """
     mode, block, n, m, k, width = settings[0], settings[1], settings[2], settings[3], settings[4], settings[5]
     build_rows, parameters, scratch = settings[6], settings[7], settings[8]
-    follow_plans, decide, plan, search = settings[9], settings[10], settings[11], settings[12]
+    follow_plans, decide, plan, search, branches = settings[9], settings[10], settings[11], settings[12], settings[13]
     tuning, strength, variant = vector(reals, 0, TUNING), reals[TUNING], vector(reals, TUNING + 1, 2)
     choices = matrix(reals, TUNING + 3, (len(reals) - TUNING - 3) // m, m)
     finite = True
@@ -152,7 +152,7 @@ def filter_step(
                 codes[s] = max(codes[s], CORRECTED * (u[s, j] != nominal[s, j]))
 
         plans, searches = matrix(memory, guard_at, count, plan), matrix(memory, guard_at + count * plan, count, search)
-        guard = guarding.Guarding(follow_plans, parameters, decide, variant, k, x, u, rows, plans, searches)
+        guard = guarding.Guarding(follow_plans, parameters, decide, variant, k, branches, x, u, rows, plans, searches)
         if mode == GUARD:
             guarding.check(guard)
         elif mode == CERTIFY:
@@ -164,7 +164,8 @@ def filter_step(
             if mode != PROJECT and searches[s, guarding.STAGE] != guarding.ACCEPTED:
                 code = BACKUP if searches[s, guarding.STAGE] == guarding.CHANGED else UNSAFE
                 share = searches[s, guarding.SHARE]
-            code = feasible + conclude(code, rows[s], k, nominal[s], u[s], rounds)
+            lasting = mode != PROJECT and searches[s, guarding.CERTIFICATE] == guarding.FOR_EVER
+            code = feasible + LASTING * lasting + conclude(code, rows[s], k, nominal[s], u[s], rounds)
             if len(report):
                 report[first + s, 0], report[first + s, 1] = code, share
     return code

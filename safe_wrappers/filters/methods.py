@@ -46,7 +46,7 @@ class DYSFilter(SafetyFilter):
         solver: DYS = _DEFAULT_SOLVER,
         sidestep: float | None = None,
     ) -> None:
-        links, dt = max(_checked(system, guard).relative_degrees), system.dt
+        links, dt = max(1, *_checked(system, guard).relative_degrees), system.dt
         rates = _rates("alpha", _default_rate(system) if alpha is None else alpha, dt)
         if rates.shape not in ((), (1,), (links,)):
             raise ValueError(f"The longest chain has {links} link(s), so alpha takes one gain or {links}, not {alpha}.")

@@ -120,7 +120,7 @@ class SingleProgram:
     def guarding(self) -> tuple[Guard, Routine]:
         """The guard's two formulas: its decisions, and the routine that follows its plans."""
         system, model = self._system, self._backend.model
-        follow = FollowPlan(Backup.of(system, system.structure), system.horizon_steps, system.horizon is not None)
+        follow = FollowPlan.of(system, system.structure)
         return Guard.of(model, follow), self._backend.routine(follow, follow.size(model), repeats=True)
 
     def _run_batch(self, mode: int, states: Floats, actions: Floats, rounds: bool) -> Floats:
@@ -130,13 +130,14 @@ class SingleProgram:
         return report
 
     def _lay_out(self, mode: int, many: bool) -> Settings:
-        model, method, guarding = self._backend.model, self.method, [0] * 4
+        model, method, guarding = self._backend.model, self.method, [0] * 5
         variant: tuple[float, ...] = (0.0, 0.0)
         if mode != PROJECT:
             guard, plans = self.guarding
             decide, variant = compiled(guard, sum(guard.sizes)), guard.variants[0]
             guarding = [plans.handle(self._block if many else 1)[0], decide.address, plans.width, sum(guard.sizes)]
-        size = memory_size(model.m, model.k, self._block, self.rows.width + sum(guarding[2:]))
+            guarding.append(self._system.structure.branches)
+        size = memory_size(model.m, model.k, self._block, self.rows.width + sum(guarding[2:4]))
         self._memory = np.zeros(max(size, len(self._memory)))
         sizes = self._block, model.n, model.m, model.k, self.rows.width
         numbers = [mode, *sizes, *self.rows.handle(1), workspace_size(model.k, model.m), *guarding]

@@ -5,14 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from .kernels import FEASIBLE, STALLED, UNSAFE
+from .._arrays import Floats
+from .kernels import FEASIBLE, LASTING, STALLED, UNSAFE
 
-_CODES = np.arange(2 * STALLED)
+_CODES = np.arange(2 * LASTING)
 FLAGS = [
-    np.array([guard & (_CODES % FEASIBLE != UNSAFE), _CODES & FEASIBLE > 0, _CODES >= STALLED])
+    np.array([guard & (_CODES % FEASIBLE != UNSAFE), _CODES & FEASIBLE > 0, _CODES & STALLED > 0])
     for guard in (False, True)
 ]
 """`certified`, `feasible` and `stalled` for each code that a kernel gives, with the guard off and on."""
+
+
+def durations(guard: bool, horizon: float) -> Floats:
+    """`safe_for` for each code."""
+    return np.where(FLAGS[guard][0], np.where(_CODES & LASTING, np.inf, horizon), 0.0)
 
 
 @dataclass(slots=True)
@@ -27,6 +33,8 @@ class FilterResult:
         certified: (...), the guard's verdict. Always false with the guard off.
         feasible: (...), the QP's verdict: whether an action within the bounds meets every row.
         stalled: (...), whether the filter holds the system all but still, though the action would move it.
+        safe_for: (...), the seconds for which the certificate holds: infinity if its plan ends in a terminal set,
+            the system's horizon if not, and 0 with no certificate.
     """
 
     action: Any
@@ -34,3 +42,4 @@ class FilterResult:
     certified: Any
     feasible: Any
     stalled: Any
+    safe_for: Any

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..barriers import Barrier
 from ..guard.backup import Backup
-from ..guard.margins import Margins, magnitudes
 from ..guard.regulator import Regulator
+from ..guard.rounding import magnitudes, room_at
 from ..systems import Model
 from ..systems.model import Record, finite_or, full_action
 from ..systems.structure import Structure
@@ -68,6 +68,8 @@ class BuildRows:
         # Where a margin has no derivative, as at a disc's centre, its row keeps only the margin's sign.
         defined = (A.abs().sum(dim=1) + b.abs()).isfinite()
         A, b = torch.where(defined[:, None], A, 0.0), torch.where(defined, b, torch.where(h >= 0, 1.0, -1.0))
+        reached = torch.tensor([degree > 0 for degree in self.degrees])  # the others are left to the guard
+        A, b = torch.where(reached[:, None], A, 0.0), torch.where(reached, b, 1.0)
         return Rows(A, b, model.low(x), model.high(x), magnitudes(model, self.structure, x))
 
     def leeway(self, model: Model, x: Tensor) -> Tensor:
@@ -80,22 +82,23 @@ class BuildRows:
         Some need more than that, about what one step of full action moves: agents, which brake each in
         their own time, and underactuated systems, which do not go straight to their stopping point.
         """
-        margins, full = Margins.at(model, x, magnitudes(model, self.structure, x)), full_action(model, x, 0.0)
+        gradients, full = model.jacobian(model.h0, x), full_action(model, x, 0.0)
+        room = finite_or(gradients.abs() @ room_at(x, magnitudes(model, self.structure, x)), 0.0) + 1e-100
         extra = torch.zeros(model.k)
         if self.regulator:
-            shifts = margins.gradients @ model.derivative(self.regulator.overshoot, x, model.g(x))
+            shifts = gradients @ model.derivative(self.regulator.overshoot, x, model.g(x))
             extra = 0.4 * model.dt * shifts.abs() @ full
         if self.buffer:
             distance, position = self.buffer
             pushes = model.rates(model.drift_rate(model.h0), x)[1]
             extra = torch.maximum(extra, model.dt**2 / 2 * pushes.abs() @ full)
             if position:
-                extra = torch.maximum(extra, distance * margins.gradients[:, list(position)].norm(dim=1))
+                extra = torch.maximum(extra, distance * gradients[:, list(position)].norm(dim=1))
         if model.disturbance:
             rates = model.jacobian(model.drift_rate(model.h0), x)
-            pushed = (margins.gradients.abs() + model.dt * rates.abs()) @ torch.tensor(model.disturbance)
+            pushed = (gradients.abs() + model.dt * rates.abs()) @ torch.tensor(model.disturbance)
             extra = extra + DISTURBED_STEPS * pushed
-        return 2 * margins.room + finite_or(extra, 0.0)
+        return 2 * room + finite_or(extra, 0.0)
 
     def _looking_ahead(self, model: Model, regulator: Regulator) -> tuple[Model, tuple[int, ...]]:
         """Margins on the position of an underactuated system, taken to where it would stop.
@@ -108,7 +111,7 @@ class BuildRows:
             return model.h0(x) + model.derivative(model.h0, x, regulator.overshoot(x)[:, None])[:, 0]
 
         moves = np.resize(regulator.travel.any(axis=1), model.n)
-        degrees = np.where((self.structure.reads & moves).any(axis=1), 1, self.degrees)
+        degrees = np.where((self.structure.reads[: model.k] & moves).any(axis=1), 1, self.degrees)
         return replace(model, h0=h0), tuple(degrees.tolist())
 
 

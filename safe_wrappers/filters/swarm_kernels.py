@@ -11,7 +11,7 @@ from ..solver.batch_kernels import MULTIPLIERS, STATUS
 from ..solver.dense_kernels import CORRECTED, RELAXED, UNCHANGED, UNCONVERGED
 from ..systems.kernels import run
 from ..systems.neighbour_kernels import BALL, RADIUS, distance_squared, fit, overlapping, search_size
-from .kernels import BACKUP, FEASIBLE, OWN_SIDESTEP, UNSAFE, conclude, parts, sidestep
+from .kernels import BACKUP, FEASIBLE, LASTING, OWN_SIDESTEP, UNSAFE, conclude, parts, sidestep
 
 DONE, REFUSED, MORE_PAIRS, MORE_ROWS, BEYOND_REACH = range(5)
 PADDING = -1
@@ -256,7 +256,12 @@ def report_agents(
                 status = RELAXED if solved[s, STATUS] == RELAXED or solved[s, MULTIPLIERS + r] < 0.0 else UNCONVERGED
                 for i in (s * agents + columns[s, r, 0] // m, s * agents + columns[s, r, m] // m):
                     report[i, 0] = max(report[i, 0], float(status))
+    lasting = False
     for i in range(count):
+        if i % agents == 0:  # one agent that does not stop may reach any other in the end
+            lasting = len(notes) > 0
+            for j in range(i, i + agents if lasting else i):
+                lasting &= notes[j, guarding.RESTS] > 0.0
         status = int(report[i, 0])
         feasible = FEASIBLE if status <= CORRECTED else 0
         if len(notes) and notes[i, guarding.UNSAFE]:
@@ -264,4 +269,4 @@ def report_agents(
         elif report[i, 1] < 1.0:
             status = BACKUP
         row, wish, action = vector(own, i * width, width), vector(nominal, i * m, m), vector(actions, i * m, m)
-        report[i, 0] = feasible + conclude(status, row, k, wish, action, rounds)
+        report[i, 0] = feasible + LASTING * lasting + conclude(status, row, k, wish, action, rounds)

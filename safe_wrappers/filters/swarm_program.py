@@ -55,7 +55,7 @@ class SwarmProgram:
         buffer = BUFFER * self._contact.reach, position
         build = BuildRows(method.barrier, system.structure, system.agent.relative_degrees, method.guard, regulator)
         build = replace(build, buffer=buffer if method.guard else None)
-        self._own = own.routine(AgentRows(build, self._backup, position, max(shared.degrees)), own.model.n)
+        self._own = own.routine(AgentRows(build, self._backup, position, max(1, *shared.degrees)), own.model.n)
         self._pair = pair.routine(PairRows(replace(build, structure=shared, degrees=shared.degrees)), pair.model.n)
         # Room in the tables, which grows as it is found to be short.
         self._pairs, self._rows, self._steps = 8 * system.num_agents, 4 * system.num_agents, 32
@@ -169,7 +169,7 @@ class SwarmProgram:
     def _plans(self) -> tuple[list[int], Ints, Floats]:
         """The handles and widths of the guard's routines, the position's entries, and the guard's tuning."""
         (own, pair), agent, contact = self._backends, self._system.agent, self._contact
-        follow = FollowPlan(self._backup, agent.horizon_steps, agent.horizon is not None, contact.position)
+        follow = FollowPlan.of(agent, self._system.structure, contact.position)
         meet = FollowEncounter(self._system.pair.structure)
         plans = own.routine(follow, follow.size(own.model), repeats=True)
         encounters = pair.routine(meet, meet.size(pair.model), repeats=True)
@@ -185,7 +185,7 @@ class SwarmProgram:
         agents, model = self._system.num_agents, self._model
         most_steps = max(TRAIL_MEMORY // (agents * (4 + model.m + model.n)), 256)
         room = min(self._steps, most_steps), most_steps, self._pairs
-        sizes = agents, model.n, model.m, model.k, self._block
+        sizes = agents, model.n, model.m, model.k, self._system.structure.branches, self._block
         settings = guarding.Settings._make([*sizes, *self._plans[0], self._system.agent.horizon_steps, *room])
         return np.array(settings), guarding.memory_size(settings)
 

@@ -1,7 +1,7 @@
 """The backup controller: the user's, an LQR, or one derived from the model that stops whatever can reach a margin."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,43 +11,28 @@ from .._arrays import Floats
 from ..systems import Backend, Model, System
 from ..systems.model import finite_or, full_action
 from ..systems.structure import Structure, probe_states
-from .haven import find_haven
 from .kernels import RESERVE
+from .linear import inverse
 from .regulator import Regulator, design_regulator
-from .tube import COMFORT, Tube
 
 
 @dataclass(frozen=True, eq=False)
 class Backup:
-    """Attributes:
-    haven: The shape of a level set about the regulator's equilibrium, in which plans may end.
-    effort: The share of full action that it takes to cancel a disturbance of the entries that inputs push.
-    """
-
     structure: Structure
     regulator: Regulator | None
-    effort: float
-    haven: Floats | None = None
 
     @staticmethod
     def of(system: System, structure: Structure) -> "Backup":
         backend = system.backend()
-
-        def design() -> Backup:
-            regulator = design_regulator(backend, structure, system.equilibrium)
-            backup = Backup(structure, regulator, _effort(backend, structure))
-            if regulator and backend.model.choices and not backend.model.disturbance:
-                return replace(
-                    backup, haven=find_haven(backend, structure, regulator, backup.usual, system.horizon_steps)
-                )
-            return backup
-
-        return backend.once(structure, design)
+        return backend.once(
+            structure, lambda: Backup(structure, design_regulator(backend, structure, system.equilibrium))
+        )
 
     def __call__(self, model: Model, x: Tensor, authority: Tensor, lookahead: Tensor, straight: Tensor) -> Tensor:
         if not model.choices:
             return self.smooth(model, x, authority, lookahead, straight)
-        action = self.smooth(model, x, 3 * authority, lookahead, straight)  # or the lean would outweigh a full brake
+        # Rounding decides between the allowed actions, so a hard brake must ask for well beyond the last of them.
+        action = self.smooth(model, x, 3 * authority, lookahead, straight)
         if not model.backup and not self.regulator:
             action = action + _lean(model, x)
         return nearest_choice(model.choices, action)
@@ -65,36 +50,10 @@ class Backup:
         lookahead, straight = self.common_variant(model).tolist()
         return self(model, x, torch.tensor(RESERVE), torch.tensor(lookahead), torch.tensor(straight > 0))
 
-    def can_resist(self, model: Model, x: Tensor, tube: Tube, authority: Tensor) -> Tensor:
-        """Whether holding the system still anywhere in the tube leaves enough action to resist a steady push.
-
-        Plans that keep the reserve must leave more, so that ground can be won back as well.
-        """
-        low, high, idle = _bounds(model, x, torch.tensor(1.0))
-
-        def hold(state: Tensor) -> Tensor:
-            if self.regulator:
-                return torch.tensor(self.regulator.action.tolist())
-            motion = _motion(model, self.structure, state)
-            return _bounded_least_squares(motion, motion, idle, low, high, 1e-12, torch.tensor(False))
-
-        reserved = authority < 1
-        width = (1 + COMFORT * reserved) * tube.width(model, self.structure, model.jacobian(hold, x), torch.tensor(1.0))
-        usable = (1 - (1 + reserved) * (0.02 + 1.2 * self.effort)).clamp(min=0.05)
-        too_high = (hold(x) + width > idle + usable * (high - idle)) & (high > idle)
-        too_low = (hold(x) - width < idle + usable * (low - idle)) & (low < idle)
-        return ~(too_high | too_low).any() & (self.effort < 1)
-
-    def is_in_haven(self, x: Tensor) -> Tensor:
-        if self.haven is None or self.regulator is None:
-            return torch.tensor(False)
-        error = self.regulator.error(x)
-        return error @ torch.tensor(self.haven.tolist()) @ error <= 1
-
     def variants(self, model: Model) -> Floats:
         """The (lookahead, straight) settings that the guard may choose from, in the order that it tries them."""
         # Past second order, no one braking time suits every state.
-        steps = (2, 6, 18, 54) if max(self.structure.degrees) > 2 else (1,)
+        steps = (2, 6, 18, 54) if self.structure.order > 2 else (1,)
         # Braking straight slides along obstacles. Using every input to the full stops sooner, on a curve.
         styles = (True, False) if model.m > 1 else (False,)
         settings = np.array([(model.dt * count, straight) for count in steps for straight in styles])
@@ -118,7 +77,8 @@ def nearest_choice(choices: tuple[tuple[float, ...], ...], target: Tensor, after
     return (order == torch.where(distances <= distances.min(), order, len(choices) - 1).min()).double() @ table
 
 
-def _effort(backend: Backend, structure: Structure) -> float:
+def effort(backend: Backend, structure: Structure) -> float:
+    """The share of full action that it takes to cancel a disturbance of the entries that inputs push."""
     model = backend.model
     if not model.disturbance:
         return 0.0
@@ -165,7 +125,7 @@ def stopping_action(
     spread = torch.where(torch.tensor(structure.relevant.tolist())[:, None], jacobian * duration, 0.0)
 
     touched: list[Tensor] = []
-    for _ in range(max(2, *structure.degrees) - 1):
+    for _ in range(max(2, structure.order) - 1):
         for column in motion[:, 1:].T:
             touched.append(_unit(_without(touched, column[:, None])[:, 0], column))
         motion = motion + spread @ motion
@@ -211,7 +171,7 @@ def _bounded_least_squares(
     curvature = gains.T @ gains + torch.diag(damping * (gains**2).sum(dim=0) + floor)
     descent = -gains.T @ (motion[:, 0] + gains @ start)
 
-    change = _inverse(curvature) @ descent
+    change = inverse(curvature) @ descent
     action = (start + change).clamp(low, high)
     if len(start) == 1:
         return action
@@ -221,13 +181,3 @@ def _bounded_least_squares(
             move = (descent[j] - curvature[j] @ (action - start)) * curvature[j, j].reciprocal()
             action = torch.cat([action[:j], (action[j] + move).clamp(low[j], high[j])[None], action[j + 1 :]])
     return torch.where(straight, start + fits * change, action)
-
-
-def _inverse(matrix: Tensor) -> Tensor:
-    """Gauss–Jordan elimination. The matrix is positive definite, so it needs no pivoting and no branches."""
-    size = len(matrix)
-    table = torch.cat([matrix, torch.eye(size)], dim=1)
-    for j, is_pivot in enumerate(torch.eye(size, dtype=torch.bool)):
-        pivot = table[j] / table[j, j]
-        table = torch.where(is_pivot[:, None], pivot, table - table[:, j, None] * pivot)
-    return table[:, size:]

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ..systems import Model
-from ..systems.integrator import next_piece
+from ..systems.interval import Interval
 from ..systems.model import Record
 from ..systems.structure import Structure
-from .kernels import CERTIFIED, FAILED
-from .margins import Margins
-from .piece import attempt
+from .clearance import Margins, judge
+from .kernels import FAILED, FOR_HORIZON
+from .path import Course, Progress, next_arc
+from .rounding import room_at
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Encounter(Record):
     state: Tensor
     present: Tensor  # the state that the plans start from
     magnitudes: Tensor
+    course: Tensor  # packed
 
 
 @dataclass(frozen=True)
@@ -36,15 +38,20 @@ class FollowEncounter:
     structure: Structure
 
     def __call__(self, model: Model, row: Tensor) -> Tensor:
-        now = Encounter.unpack(row, [*[()] * 4, (model.m,), *[(model.n,)] * 3])
-        present = Margins.at(model, now.present, now.magnitudes).clearance
+        now = Encounter.unpack(row, self._shapes(model))
+        present = Margins.over(
+            model, Interval(now.present, now.present), room_at(now.present, now.magnitudes)
+        ).clearance
         floor = torch.where(present < 0, -math.inf, torch.minimum(present, now.floor))
-        tried = attempt(model, self.structure, now.state, now.action, now.piece, now.magnitudes, floor)
-        retry, failed = tried.outcome((tried.clearance >= floor).all())
-        elapsed, piece = next_piece(now.elapsed, now.piece, retry)
-        verdict = torch.where(failed, FAILED, torch.where(elapsed == 1, CERTIFIED, 0.0))
-        state = torch.where(retry, now.state, tried.state)
-        return replace(now, verdict=verdict, elapsed=elapsed, piece=piece, state=state).pack()
+        progress = Progress(now.elapsed, now.piece, now.state, Course.unpack(now.course, Course.shapes(model)))
+        arc = next_arc(model, self.structure, progress, now.action, now.magnitudes)
+        judged = judge(model, arc, room_at(now.state, now.magnitudes), floor, -math.inf)
+        after, ends = arc.next(model, judged.halve)
+        verdict = torch.where(judged.failed, FAILED, torch.where(ends, FOR_HORIZON, 0.0))
+        return replace(now, verdict=verdict, **vars(after) | {"course": after.course.pack()}).pack()
 
     def size(self, model: Model) -> int:
-        return 4 + model.m + 3 * model.n
+        return sum(map(math.prod, self._shapes(model)))
+
+    def _shapes(self, model: Model) -> list[tuple[int, ...]]:
+        return [*[()] * 4, (model.m,), *[(model.n,)] * 3, (sum(map(math.prod, Course.shapes(model))),)]

@@ -14,18 +14,19 @@ from ..systems.kernels import run
 
 # The scalar fields of `Plan`, in order, and the values of its verdict.
 VERDICT, HOLD, CUSHION, AUTHORITY, LOOKAHEAD, STRAIGHT, STEPS, ELAPSED, PIECE, SLOWEST, WATCHED, PATH = range(12)
-HEADER = PATH + 1
-RUNNING, CERTIFIED, FAILED, PAUSED = 0.0, 1.0, -1.0, 2.0
-EXPOSED = -2.0  # it stops safely, but where a disturbance could overpower it
+HEADER = PATH + 3
+RUNNING, FOR_HORIZON, FOR_EVER, FAILED, PAUSED = 0.0, 1.0, 2.0, -1.0, -2.0  # a certified plan has a positive one
 
 # The first fields of `Search`; its stages; and the outcomes that take their place in the end.
-STAGE, TRIES, SHARE, ACTION = 0, 1, 2, 6
-PROPOSE, MEASURE, WIN_BACK, WIN_BACK_AT_ALL, RECOVER, BLEND, RETREAT, SURVEY, LIMIT_HARM = range(9)
+STAGE, TRIES, SHARE, CERTIFICATE, ACTION = 0, 1, 2, 3, 7
+PROPOSE, MEASURE, WIN_BACK, WIN_BACK_AT_ALL, RECOVER, BLEND, RETREAT, PROPOSE_AT_ALL, LIMIT_HARM = range(9)
 ACCEPTED, CHANGED, LOST = range(9, 12)
 
 RESERVE = 0.99
 """A proposal must leave the backup a little authority unused, to win back what rounding takes."""
 LEAST_FLOOR = 1e-3
+UNLESS_CROSSED = -1.0
+"""In place of a floor: zero, or none at all for a margin that is negative where the plan starts."""
 
 
 class Guarding(NamedTuple):
@@ -36,6 +37,7 @@ class Guarding(NamedTuple):
     decide: int
     variant: Vector  # the backup's first
     k: int
+    branches: int
     states: Matrix
     actions: Matrix
     limits: Matrix
@@ -53,7 +55,7 @@ def load(
     magnitudes: Vector,
     k: int,
 ) -> None:
-    """Start a plan that must keep its full room from each of k margins."""
+    """Start a plan that must keep its full room from each of k branches."""
     n, m = len(state), len(action)
     plan[VERDICT], plan[HOLD], plan[CUSHION], plan[AUTHORITY] = RUNNING, 1.0, cushion, RESERVE
     plan[LOOKAHEAD], plan[STRAIGHT] = variant[0], variant[1]
@@ -63,10 +65,11 @@ def load(
         plan[HEADER + j] = action[j]
     for i in range(n):
         plan[HEADER + 2 * m + i], plan[HEADER + 2 * m + n + i] = state[i], magnitudes[i]
-    for e in range(HEADER + 2 * m + 2 * n, len(plan) - 4 * k):
+    for e in range(HEADER + 2 * m + 2 * n, len(plan) - 3 * k):
         plan[e] = 0.0
     for j in range(k):
-        plan[len(plan) - 4 * k + j], plan[len(plan) - 3 * k + j] = 1.0, math.inf
+        plan[len(plan) - 3 * k + j] = plan[len(plan) - 2 * k + j] = 1.0
+        plan[len(plan) - k + j] = math.inf
 
 
 @inlined
@@ -80,7 +83,7 @@ def _begin(guarding: Guarding, s: int, stage: int, tries: int) -> None:
     row, limits, state, action = guarding.searches[s], guarding.limits[s], guarding.states[s], guarding.actions[s]
     n, m, k = len(state), len(action), guarding.k
     shared = k * m + k + 2 * m + n
-    fill(vector(row, 0, ACTION + 2 * m + k), 0.0)
+    fill(vector(row, 0, ACTION + 2 * m + guarding.branches), 0.0)
     row[STAGE], row[TRIES], guarding.plans[s, VERDICT] = stage, tries, FAILED
     copy(row, ZERO + ACTION, action, ZERO, m)
     copy(row, len(row) - shared - n - m, action, ZERO, m)
@@ -91,7 +94,7 @@ def _begin(guarding: Guarding, s: int, stage: int, tries: int) -> None:
 @helper
 def _search(guarding: Guarding, last: int) -> None:
     """Go on with each search until it is past the stage `last`."""
-    at, searching = ACTION + 2 * len(guarding.actions[0]) + guarding.k, True
+    at, searching = ACTION + 2 * len(guarding.actions[0]) + guarding.branches, True
     while searching:
         searching = False
         for s in range(len(guarding.plans)):
@@ -112,11 +115,11 @@ def check(guarding: Guarding) -> None:
     plans, searches, n = guarding.plans, guarding.searches, len(guarding.states[0])
     for s in range(len(plans)):  # a search's first plan, after which most have no need of one
         magnitudes = vector(guarding.limits[s], len(guarding.limits[s]) - n, n)
-        load(plans[s], 1.0, guarding.variant, guarding.actions[s], guarding.states[s], magnitudes, guarding.k)
+        load(plans[s], 1.0, guarding.variant, guarding.actions[s], guarding.states[s], magnitudes, guarding.branches)
     run(guarding.follow_plans, guarding.parameters, plans, plans)
     for s in range(len(plans)):
-        searches[s, STAGE], searches[s, SHARE] = ACCEPTED, 1.0
-        if plans[s, VERDICT] != CERTIFIED:
+        searches[s, STAGE], searches[s, SHARE], searches[s, CERTIFICATE] = ACCEPTED, 1.0, plans[s, VERDICT]
+        if plans[s, VERDICT] < 0.0:
             _begin(guarding, s, ZERO + PROPOSE, ZERO)
     _search(guarding, ZERO + LIMIT_HARM)
     for s in range(len(plans)):

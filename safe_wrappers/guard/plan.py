@@ -1,4 +1,8 @@
-"""Following a plan (hold an action, then the backup) piece by piece, until it is certified or fails."""
+"""Following a plan (hold an action, then the backup) piece by piece, until it is certified or fails.
+
+A plan that keeps every margin up to a terminal set is safe for all time. One that finds none, and is not losing
+ground, is followed for the horizon and certified for that long.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,17 +10,20 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..systems import Model
-from ..systems.integrator import next_piece
-from ..systems.model import Record
+from ..systems import Model, System
+from ..systems.interval import Interval
+from ..systems.model import Record, constant, finite_or
 from ..systems.structure import Structure
 from .backup import Backup
-from .kernels import CERTIFIED, EXPOSED, FAILED, HEADER, PAUSED
-from .margins import ROUNDING, Margins
-from .piece import attempt
-from .tube import CALM_STEPS, Tube
+from .clearance import Judgement, judge
+from .kernels import FAILED, FOR_EVER, FOR_HORIZON, HEADER, PAUSED
+from .path import Course, Progress, next_arc
+from .rounding import ROUNDING, room_at
+from .terminal import TerminalSets
+from .tube import Tracking, Tube
 
-AT_REST = 1e-12  # travel in one step, relative to an entry's magnitude
+STILL = 1e-12  # travel in one step, relative to an entry's magnitude, that is mere rounding
+SLOW_STEPS = 64  # between looks for a terminal set, for a plan that is slow to stop
 
 
 @dataclass(frozen=True)
@@ -35,20 +42,19 @@ class Plan(Record):
     slowest: Tensor  # least squared travel per step so far under the backup
     watched: Tensor  # steps since the outcome was last in doubt
     path: Tensor  # a bound on how far the position has travelled
+    crossing: (
+        Tensor  # for a plan with no cushion that has ended: the share of its last piece before a margin is crossed
+    )
+    margin: Tensor  # and the least margin after it
     action: Tensor
     first_action: Tensor
     state: Tensor
     magnitudes: Tensor
-    tube: Tensor  # packed, and empty without a disturbance
+    course: Tensor  # packed
+    tube: Tensor  # packed
     floor: Tensor  # least clearance allowed
     lowest: Tensor  # least clearance seen
-    before: Tensor  # the margins at the two ends of the latest piece
-    after: Tensor
-
-    @staticmethod
-    def shapes(model: Model, structure: Structure) -> list[tuple[int, ...]]:
-        tube = sum(map(math.prod, Tube.shapes(structure))) if model.disturbance else 0
-        return [*[()] * HEADER, *[(model.m,)] * 2, *[(model.n,)] * 2, (tube,), *[(model.k,)] * 4]
+    least: Tensor  # least margins seen while the plan was not slowing down
 
 
 @dataclass(frozen=True)
@@ -62,105 +68,138 @@ class FollowPlan:
     """
 
     backup: Backup
+    terminal: TerminalSets
     horizon: int
     accepts_drift: bool
     position: tuple[int, ...] | None = None
+
+    @staticmethod
+    def of(system: System, structure: Structure, position: tuple[int, ...] | None = None) -> "FollowPlan":
+        backup, terminal = Backup.of(system, structure), TerminalSets.of(system, structure)
+        return FollowPlan(backup, terminal, system.horizon_steps, system.horizon is not None, position)
 
     @property
     def structure(self) -> Structure:
         return self.backup.structure
 
-    def __call__(self, model: Model, row: Tensor) -> Tensor:
-        plan = Plan.unpack(row, Plan.shapes(model, self.structure))
-        x, u = plan.state, self._action(model, plan)
-        tube = self._tube(model, plan, u) if model.disturbance else None
-
-        def tighten(margins: Margins, share: Tensor) -> Margins:
-            return tube.tightened(model, self.structure, margins, plan.elapsed + share) if tube else margins
-
-        tried = attempt(model, self.structure, x, u, plan.piece, plan.magnitudes, plan.floor, tighten)
-        state, start, end, clearance = tried.state, tried.start, tried.end, tried.clearance
-        cushioned = (plan.steps >= plan.hold) | (end.clearance >= torch.minimum(start.clearance, plan.cushion)).all()
-        retry, failed = tried.outcome((clearance >= plan.floor).all() & cushioned)
-
-        elapsed, next_size = next_piece(plan.elapsed, plan.piece, retry | failed)
-        step_ends = elapsed == 1
-        on_backup = step_ends & (plan.steps >= plan.hold)
-        travel = (state - x) / plan.piece
-        moving = ~(travel.abs() <= AT_REST * plan.magnitudes + (tube.noise(model, self.structure) if tube else 0.0))
-        verdict, slowest, watched = self._judge(model, plan, travel, moving, end, clearance)
-        if tube:
-            steered = torch.tensor(self.structure.at_stake.tolist())
-            calm = torch.where(on_backup, (tube.calm + 1) * ~(moving & steered).any(), tube.calm)
-            verdict = torch.where(~moving.any() & (calm < CALM_STEPS), 0.0, verdict)
-            exposed = (calm >= CALM_STEPS) & ~self.backup.can_resist(model, state, tube, plan.authority)
-            verdict = torch.where(exposed, EXPOSED, verdict)
-        verdict = torch.where(self.backup.is_in_haven(state), CERTIFIED, verdict)
-        verdict, path = torch.where(failed, FAILED, torch.where(on_backup, verdict, 0.0)), plan.path
-        if self.position is not None:
-            verdict = torch.where(step_ends & (verdict == 0), PAUSED, verdict)
-        if self.position:
-            path = path + torch.where(retry, 0.0, (tried.legs[:, list(self.position)] ** 2).sum(dim=1).max().sqrt())
-        return replace(
-            plan,
-            verdict=verdict,
-            path=path,
-            tube=torch.where(retry, plan.tube, replace(tube, calm=calm).pack()) if tube else plan.tube,
-            steps=plan.steps + step_ends,
-            elapsed=torch.where(step_ends, 0.0, elapsed),
-            piece=torch.where(failed, plan.piece, next_size),
-            slowest=torch.where(on_backup, slowest, plan.slowest),
-            watched=torch.where(on_backup, watched, plan.watched),
-            action=u,
-            first_action=torch.where(plan.steps == 0, u, plan.first_action),
-            state=torch.where(retry, x, state),
-            magnitudes=plan.magnitudes + torch.where(retry, 0.0, tried.error * (1 / ROUNDING)),
-            lowest=torch.where(retry, plan.lowest, torch.minimum(plan.lowest, clearance)),
-            before=start.values,
-            after=end.values,
-        ).pack()
-
-    def _action(self, model: Model, plan: Plan) -> Tensor:
-        x = plan.state
-        backup = self.backup(model, x, plan.authority, plan.lookahead, plan.straight > 0)
-        chosen = torch.where(plan.steps < plan.hold, plan.action, backup).clamp(model.low(x), model.high(x))
-        return torch.where(plan.elapsed == 0, chosen, plan.action)
-
-    def _tube(self, model: Model, plan: Plan, u: Tensor) -> Tube:
-        def feedback(x: Tensor) -> Tensor:
-            backup = self.backup.smooth(model, x, plan.authority, plan.lookahead, plan.straight > 0)
-            return torch.where(plan.steps < plan.hold, 0.0, backup.clamp(model.low(x), model.high(x)))
-
-        tube = Tube.unpack(plan.tube, Tube.shapes(self.structure))
-        return tube.grown(model, self.structure, plan.state, u, feedback).where(plan.elapsed == 0, tube)
-
-    def _judge(
-        self, model: Model, plan: Plan, travel: Tensor, moving: Tensor, end: Margins, clearance: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """After a safe step under the backup: the verdict, and the new `slowest` and `watched`.
-
-        Rest is certified. Otherwise the horizon starts over for as long as the steered entries are still
-        slowing down or losing ground on a margin, so a long brake or a slow fall is followed to its end.
-        """
-        steered = torch.tensor(self.structure.steered.tolist())
-        own_travel = torch.where(steered, travel, 0.0)
-        speed, fall = own_travel @ own_travel, end.rates(own_travel)
-        in_doubt = speed < plan.slowest * (1 - 1e-9)
-        if not self.accepts_drift and not model.choices:
-            losing = (fall < 0) & (clearance < plan.lowest)
-            if model.backup is None:  # a user's backup may circle for ever, but this one is meant to stop
-                losing = losing | (fall < -0.1 * end.room)
-            in_doubt = in_doubt | losing.any()
-        watched = torch.where(in_doubt & (moving & steered).any(), 0.0, plan.watched + 1)
-
-        # A decay that takes thousands of steps is extrapolated, with a factor of two to spare.
-        patience = max(1000, 10 * self.horizon)
-        steps_left = 1 / (1 - (speed / plan.slowest).sqrt()).clamp(min=1e-6)
-        settles = (plan.steps >= patience) & (end.values + 2 * steps_left * fall > 0).all()
-
-        certified = ~moving.any() | (watched >= self.horizon) | settles
-        verdict = torch.where(certified, CERTIFIED, torch.where(plan.steps >= 20 * patience, FAILED, 0.0))
-        return verdict, torch.minimum(plan.slowest, speed), watched
+    def shapes(self, model: Model) -> list[tuple[int, ...]]:
+        packed = [
+            (sum(map(math.prod, shapes)),) for shapes in (Course.shapes(model), Tube.shapes(self.terminal.feedback))
+        ]
+        return [*[()] * HEADER, *[(model.m,)] * 2, *[(model.n,)] * 2, *packed, *[(self.structure.branches,)] * 3]
 
     def size(self, model: Model) -> int:
-        return sum(math.prod(shape) for shape in Plan.shapes(model, self.structure))
+        return sum(map(math.prod, self.shapes(model)))
+
+    def __call__(self, model: Model, row: Tensor) -> Tensor:
+        plan, feedback = Plan.unpack(row, self.shapes(model)), self.terminal.feedback
+        now = Progress(plan.elapsed, plan.piece, plan.state, Course.unpack(plan.course, Course.shapes(model)))
+        tube, room = Tube.unpack(plan.tube, Tube.shapes(feedback)), room_at(plan.state, plan.magnitudes)
+        u, feasible = self._action(model, plan, tube)
+        arc, offsets = next_arc(model, self.structure, now, u, plan.magnitudes), None
+        if feedback:
+            tracking = Tracking(model, feedback, plan.state, u)
+            remainder, _, errors, bounded = tracking.enclose(arc.box, u, tube.errors, tube.remainder)
+            offsets = tracking.offsets(errors, plan.steps + 1)
+            arc = arc.needing(bounded)
+        judged = judge(
+            model, arc, room, plan.floor, torch.where(plan.steps < plan.hold, plan.cushion, -math.inf), offsets
+        )
+        failed, taken = judged.failed | ~feasible, arc.usable & ~judged.halve
+        after, step_ends = arc.next(model, judged.halve)
+        step_ends = step_ends & ~failed
+        if feedback:
+            tube = tube.changed(remainder=torch.where(taken, remainder, tube.remainder))
+            tube = tube.grown(feedback).where(step_ends, tube)
+
+        path = plan.path
+        if self.position:
+            legs = arc.duration * arc.velocities.size, torch.where(step_ends, after.state - arc.end, 0.0)
+            path = path + torch.where(taken, sum(leg[list(self.position)].norm() for leg in legs), 0.0)
+        plan = replace(
+            plan,
+            path=path,
+            steps=plan.steps + step_ends,
+            action=u,
+            first_action=torch.where(plan.steps == 0, u, plan.first_action),
+            state=after.state,
+            magnitudes=plan.magnitudes + torch.where(taken, arc.error * (1 / ROUNDING), 0.0),
+            course=after.course.pack(),
+            tube=tube.pack(),
+            floor=torch.where(taken, judged.floor, plan.floor),
+            lowest=torch.where(taken, torch.minimum(plan.lowest, judged.clearance), plan.lowest),
+        )
+        travel = (arc.end - arc.start) / plan.piece
+        plan = self._concluded(model, plan, tube, travel, room, step_ends & (plan.steps > plan.hold))
+        verdict = torch.where(failed, FAILED, plan.verdict)
+        if self.position is not None:
+            verdict = torch.where(step_ends & (verdict == 0), PAUSED, verdict)
+        crossing, margin = model.calculus.when((verdict != 0) & (plan.cushion < 0), _outcome(judged))
+        plan = plan.changed(elapsed=after.elapsed, piece=after.piece).where(~failed, plan)
+        return plan.changed(verdict=verdict, crossing=crossing, margin=margin).pack()
+
+    def _action(self, model: Model, plan: Plan, tube: Tube) -> tuple[Tensor, Tensor]:
+        """The action for this piece, and whether the bounds leave room for one."""
+        x, starts, settings = plan.state, plan.elapsed == 0, (plan.authority, plan.lookahead, plan.straight > 0)
+        allowed, backup = Interval(model.low(x), model.high(x)), self.backup(model, x, *settings)
+        if feedback := self.terminal.feedback:
+            tracking = Tracking(model, feedback, x, plan.action)
+            allowed = tracking.allowed(Interval.around(x, tracking.offsets(tube.errors, plan.steps)), tube.errors)
+            allowed = Interval(torch.maximum(allowed.low, model.low(x)), torch.minimum(allowed.high, model.high(x)))
+            if not model.choices or feedback.rounding.any():  # discrete actions are rounded with the feedback
+                reserved = replace(model, low=lambda _: allowed.low, high=lambda _: allowed.high)
+                smooth = self.backup.smooth(reserved, x, *settings)
+                backup = torch.where(plan.steps == 0, backup, smooth) if model.choices else smooth
+        chosen = torch.where(plan.steps < plan.hold, plan.action, backup).clamp(allowed.low, allowed.high)
+        return torch.where(starts, chosen, plan.action), ~starts | (allowed.low <= allowed.high).all()
+
+    def _concluded(self, model: Model, plan: Plan, tube: Tube, travel: Tensor, room: Tensor, due: Tensor) -> Plan:
+        """The plan with its verdict, if one is due: after a safe step under the backup."""
+        structure, when = self.structure, model.calculus.when
+        relevant, steered = constant(structure.relevant), constant(structure.at_stake)
+        resting = ((travel.abs() <= room / 4) | ~relevant).all()
+        moving = ~(travel.abs() <= STILL * plan.magnitudes) & relevant
+        own_travel = torch.where(steered, travel, 0.0)
+        speed, patience = own_travel @ own_travel, max(1000, 10 * self.horizon)
+        slowing = (speed < plan.slowest * (1 - 1e-9)) & (plan.steps < patience)
+
+        # The horizon starts over for as long as the steered entries slow down or lose ground on a margin.
+        active, losing, least = (moving & steered).any(), torch.tensor(False), plan.least
+        if not self.accepts_drift:
+            looks = due & active & ~slowing
+            values = model.branches(plan.state)
+            falls = finite_or(model.derivative(model.branches, plan.state, own_travel[:, None])[:, 0], 0.0) < 0
+            values, falls = when(looks, torch.stack([values, falls]))
+            losing = (falls > 0) & (values < least)
+            if not model.backup and not model.choices:  # those may circle or chatter, but this one is meant to stop
+                losing = losing | ((falls > 0) & (own_travel.abs() > room / 10).any())
+            losing, least = losing.any(), torch.where(looks, torch.minimum(least, values), least)
+        watched = torch.where(active & (slowing | losing), 0.0, plan.watched + 1)
+        verdict = torch.where(plan.steps >= 20 * patience, FAILED, 0.0)
+        # With no graph nothing can be proved, and a plan that has stopped is taken to stay so.
+        stopped = ~moving.any() & (not structure.known and not self.terminal.feedback)
+        verdict = torch.where((watched >= self.horizon) | stopped, FOR_HORIZON, verdict)
+
+        lowest = plan.lowest
+        if self.terminal.standstill or self.terminal.invariant:
+            every = 4 if model.choices and not self.terminal.feedback else SLOW_STEPS
+            looks = due & (resting | ((plan.steps % every == 0) & (slowing | bool(model.choices))))
+            found, lasts, clearance, reach = self.terminal.reached(
+                model, plan.state, plan.action, room, tube, plan.steps, resting, plan.floor
+            )
+            if self.position:  # the others keep clear of no more than this
+                found = found & (reach <= room)[list(self.position)].all()
+            results = when(looks, torch.cat([torch.stack([found, lasts]), clearance]))
+            found, lasts = results[0] > 0, (results[1] > 0) & structure.known
+            if self.terminal.feedback:  # the tube only grows from here
+                verdict = torch.where(~moving.any(), FAILED, verdict)
+            verdict = torch.where(found & (lasts | ~losing), torch.where(lasts, FOR_EVER, FOR_HORIZON), verdict)
+            lowest = torch.where(found, torch.minimum(lowest, results[2:]), lowest)
+        watch = plan.changed(verdict=verdict, watched=watched, slowest=torch.minimum(plan.slowest, speed))
+        return watch.where(due, plan).changed(least=least, lowest=lowest)
+
+
+def _outcome(judged: Judgement) -> Tensor:
+    start, end = judged.start, judged.end
+    crossing = torch.where((end < 0) & (start >= 0), start / (start - end), 1.0).min()
+    return torch.stack([crossing, torch.where(end.isnan(), -math.inf, end).min()])

@@ -14,7 +14,9 @@ from torch import Tensor
 from .._arrays import Floats
 from ..barriers import default_rate
 from ..systems import Backend, Model
+from ..systems.model import constant
 from ..systems.structure import Structure
+from .linear import controllable
 
 FASTEST = 6.0  # decay per step of the top rung
 SLOWEST = 0.25  # decay per second, at or below which the ladder ends
@@ -41,34 +43,30 @@ class Regulator:
     travel: Floats
 
     def __call__(self, model: Model, x: Tensor, authority: Tensor) -> Tensor:
-        error, hold = self.error(x), _constant(self.action)
-        pulls, sizes = _constant(self.gains) @ error, _constant(self.shapes) @ error @ error
+        error, hold = self.error(x), constant(self.action)
+        pulls, sizes = constant(self.gains) @ error, constant(self.shapes) @ error @ error
         pull = pulls[0]
         for faster, size in zip(pulls[1:], sizes[1:], strict=True):
             pull = pull + (2 - size).clamp(0, 1) * (faster - pull)
         return hold - pull.clamp(authority * (hold - model.high(x)), authority * (hold - model.low(x)))
 
     def error(self, x: Tensor) -> Tensor:
-        return x[self.entries] - _constant(self.state)
+        return x[self.entries] - constant(self.state)
 
     def overshoot(self, x: Tensor) -> Tensor:
         """From a state to about where it would stop. Works on several agents' states, end to end."""
-        errors = x.reshape(-1, len(self.travel))[:, self.entries] - _constant(self.state)
-        return (errors @ _constant(self.travel).T).reshape(-1)
-
-
-def _constant(values: Floats) -> Tensor:
-    return torch.tensor(values.tolist())
+        errors = x.reshape(-1, len(self.travel))[:, self.entries] - constant(self.state)
+        return (errors @ constant(self.travel).T).reshape(-1)
 
 
 def design_regulator(backend: Backend, structure: Structure, named: Floats | None) -> Regulator | None:
     """None where the derived backup can stop the system, or where there is no equilibrium."""
     model, moving = backend.model, structure.at_stake
-    stages = max(2, *structure.degrees)
+    stages = max(2, structure.order)
     optional = named is None and backend.typical_states is None
     if model.backup is not None or (optional and moving.sum() <= stages * model.m):
         return None
-    if (point := _equilibrium(backend, structure, named)) is None:
+    if (point := find_equilibrium(backend, structure, named)) is None:
         if not optional:
             raise ValueError("No safe equilibrium was found for the simulator's backup. Pass equilibrium= or backup=.")
         return None
@@ -77,12 +75,12 @@ def design_regulator(backend: Backend, structure: Structure, named: Floats | Non
     if optional:
         A, B = np.eye(model.n) + slopes[:, : model.n], slopes[:, model.n :]
         A, B = A[moving][:, moving], B[moving]
-        if _controllable(A, B, stages).shape == _controllable(A, B, len(A)).shape:
+        if controllable(A, B, stages).shape == controllable(A, B, len(A)).shape:
             return None
 
     entries = np.flatnonzero(moving if model.choices else moving & ~structure.inert)
     A, B = np.eye(len(entries)) + slopes[entries][:, entries], slopes[entries, model.n :]
-    basis = _controllable(A, B, len(A))
+    basis = controllable(A, B, len(A))
     if not basis.size:
         return None
     low, high = np.split(backend.sample(_limits, x[None])[0, : 2 * model.m], 2)
@@ -94,11 +92,9 @@ def design_regulator(backend: Backend, structure: Structure, named: Floats | Non
     gains = np.array([spare[:, None] * gain @ basis.T for gain, _ in rungs.values()])
     shapes = np.array([basis @ shape @ basis.T for _, shape in rungs.values()])
 
-    # A rung that one disturbance or one discrete action would throw out of its range only amplifies them.
-    kicks = np.vstack(
-        [np.diag(model.disturbance or np.zeros(model.n))[:, entries], (B * spare).T * bool(model.choices)]
-    )
-    calm = np.sqrt(np.abs(kicks @ shapes * kicks).sum(axis=2)).sum(axis=1) <= (0.5 if model.choices else 0.2)
+    # A rung that one discrete action would throw out of its range only amplifies the chatter.
+    kicks = (B * spare).T * bool(model.choices and not model.disturbance)
+    calm = np.sqrt(np.abs(kicks @ shapes * kicks).sum(axis=2)).sum(axis=1) <= 0.5
     calm[0] = True
     decays, gains, shapes = np.array(list(rungs))[calm], gains[calm], shapes[calm]
 
@@ -129,19 +125,7 @@ def _ladder(A: Floats, B: Floats, dt: float) -> dict[float, tuple[Floats, Floats
     return rungs
 
 
-def _controllable(A: Floats, B: Floats, steps: int) -> Floats:
-    """An orthonormal basis for what the inputs can reach within some steps."""
-    basis, fresh = np.zeros((len(A), 0)), B
-    for _ in range(steps if len(A) else 0):
-        size = np.abs(fresh).max(initial=0.0)
-        directions, lengths, _ = np.linalg.svd(fresh - basis @ (basis.T @ fresh), full_matrices=False)
-        if not (new := directions[:, lengths > 1e-6 * size]).size:
-            break
-        basis, fresh = np.hstack([basis, new]), A @ new - new
-    return np.eye(len(A)) if basis.shape[1] == len(A) else basis
-
-
-def _equilibrium(backend: Backend, structure: Structure, named: Floats | None) -> Floats | None:
+def find_equilibrium(backend: Backend, structure: Structure, named: Floats | None) -> Floats | None:
     """A state and an action that holds it, end to end: the safe one nearest to zero that Newton's method finds."""
     model, moving = backend.model, structure.at_stake
     starts = np.random.default_rng(0).normal(size=(STARTS, model.n)) * np.linspace(0, 3, STARTS)[:, None]

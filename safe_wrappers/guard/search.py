@@ -17,18 +17,17 @@ from .backup import nearest_choice
 from .kernels import (
     ACCEPTED,
     BLEND,
-    CERTIFIED,
     CHANGED,
-    EXPOSED,
     LEAST_FLOOR,
     LIMIT_HARM,
     LOST,
     MEASURE,
     PROPOSE,
+    PROPOSE_AT_ALL,
     RECOVER,
     RESERVE,
     RETREAT,
-    SURVEY,
+    UNLESS_CROSSED,
     WIN_BACK,
     WIN_BACK_AT_ALL,
 )
@@ -50,6 +49,7 @@ class Search(Record):
     stage: Tensor
     tries: Tensor  # plans that have ended in this stage
     share: Tensor  # of the proposal in a blend that is certified
+    certificate: Tensor  # the verdict on the plan that the answer begins
     variant: Tensor  # of the backup, once one has shown the state to be recoverable
     survival: Tensor  # with `margin`, the rank of the best plan in this stage
     margin: Tensor
@@ -98,8 +98,8 @@ class Guard:
 
     @staticmethod
     def of(model: Model, follow: FollowPlan) -> "Guard":
-        backup, disturbed = follow.backup, bool(model.disturbance)
-        shapes = tuple(Plan.shapes(model, follow.structure))
+        backup, disturbed = follow.backup, bool(follow.terminal.feedback)
+        shapes = tuple(follow.shapes(model))
         variants = tuple(map(tuple, backup.variants(model).tolist()))
         retreats = (disturbed or bool(backup.regulator)) and not model.choices
         return Guard(model.n, model.m, model.k, shapes, variants, model.choices, follow.horizon, disturbed, retreats)
@@ -108,7 +108,7 @@ class Guard:
     def shapes(self) -> list[list[tuple[int, ...]]]:
         """Of the three records in a row."""
         n, m, k = (self.n,), (self.m,), (self.k,)
-        return [[*[()] * 6, m, m, k], list(self.plan_shapes), [m, n, k + m, k, m, m, n]]
+        return [[*[()] * 7, m, m, self.plan_shapes[-1]], list(self.plan_shapes), [m, n, k + m, k, m, m, n]]
 
     @property
     def sizes(self) -> list[int]:
@@ -118,7 +118,7 @@ class Guard:
         """Gives the first two records anew. A search begins with −1 tries and a plan that has failed."""
         (searching, planned, fixed), shapes = row.split(self.sizes), self.shapes
         before, ended = Search.unpack(searching, shapes[0]), Plan.unpack(planned, shapes[1])
-        given, passed = Given.unpack(fixed, shapes[2]), ended.verdict == CERTIFIED
+        given, passed = Given.unpack(fixed, shapes[2]), ended.verdict > 0
         stages, now = self._stages(given), before
         for number, stage in stages.items():
             now = stage.conclude(before, ended, passed).where(before.stage == number, now)
@@ -130,17 +130,17 @@ class Guard:
 
     def _stages(self, given: Given) -> dict[int, "_Stage"]:
         hold = partial(_Hold, self, given)
-        stages: dict[int, _Stage] = {PROPOSE: _Propose(self, given, MEASURE if self.disturbed else RECOVER)}
+        stages: dict[int, _Stage] = {PROPOSE: _Propose(self, given, MEASURE if self.disturbed else RECOVER, 1.0)}
         if self.disturbed:  # the backup only stops, so ground that a steady push has taken must be won back
             stages[MEASURE] = _Recover(self, given, WIN_BACK, floor=1.0, authorities=(RESERVE,))
             stages[WIN_BACK] = hold(WIN_BACK_AT_ALL, LONGEST_RETREAT, RESERVE, floor=1.0, found=CHANGED)
             stages[WIN_BACK_AT_ALL] = hold(RECOVER, LONGEST_RETREAT, 1.0, floor=0.0, found=CHANGED)
-        stages[RECOVER] = _Recover(self, given, SURVEY, floor=0.0, authorities=(1.0, RESERVE))
+        stages[RECOVER] = _Recover(self, given, PROPOSE_AT_ALL, floor=0.0, authorities=(1.0, RESERVE))
         stages[BLEND] = _Blend(self, given, CHANGED)
         if self.retreats:
             stages[RETREAT] = _Retreat(self, given, CHANGED)
-        stages[SURVEY] = _Survey(self, given, LIMIT_HARM)
-        stages[LIMIT_HARM] = hold(LOST, self.horizon, RESERVE, floor=None, found=LOST)
+        stages[PROPOSE_AT_ALL] = _Propose(self, given, LIMIT_HARM, 0.0)  # such as a lift-off from the very boundary
+        stages[LIMIT_HARM] = hold(LOST, self.horizon, RESERVE, floor=UNLESS_CROSSED, found=LOST)
         return stages
 
 
@@ -161,7 +161,7 @@ class _Stage:
         lookahead, straight = _pick(self.guard.variants, variant)
         return Plan.zeros(list(self.guard.plan_shapes)).changed(
             **{"hold": 1, "cushion": 1, "authority": RESERVE, "piece": 1} | settings,
-            **{"lookahead": lookahead, "straight": straight, "slowest": math.inf, "lowest": math.inf},
+            **{"lookahead": lookahead, "straight": straight, "slowest": math.inf, "lowest": 1, "least": math.inf},
             **{"action": action, "state": self.given.state, "magnitudes": self.given.magnitudes, "floor": floor},
         )
 
@@ -170,19 +170,23 @@ class _Stage:
         return torch.where(share == 1, proposal, search.fallback + share * (proposal - search.fallback))
 
 
+@dataclass(frozen=True)
 class _Propose(_Stage):
     """The proposal before each variant of the backup; then any other allowed actions, nearest first."""
+
+    floor: float
 
     def start(self, search: Search) -> Plan:
         (rank, variant), action = _divided(search.tries, len(self.guard.variants)), self.given.proposal
         if self.guard.choices:
             following = nearest_choice(self.guard.choices, action, after=search.action)
             action = torch.where(rank == 0, action, torch.where(variant == 0, following, search.action))
-        return self._plan(action, variant, 1.0)
+        return self._plan(action, variant, self.floor)
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
         variants, others = len(self.guard.variants), max(len(self.guard.choices), 1)
         found = search.go_to(ACCEPTED, share=1).where(search.tries < variants, search.go_to(CHANGED))
+        found = found.changed(certificate=plan.verdict)
         return found.where(passed, search.try_again(variants * others, search.go_to(self.then)))
 
 
@@ -207,7 +211,7 @@ class _Recover(_Stage):
         # With its full room to keep, the proposal has failed already, so the blend skips it.
         skipped = 0.0 if self.guard.choices else (floor == 1).all()
         variant, _ = _divided(search.tries, len(self.authorities))
-        found = search.go_to(BLEND, tries=skipped, floor=floor, variant=variant)
+        found = search.go_to(BLEND, tries=skipped, floor=floor, variant=variant, certificate=plan.verdict)
         most = len(self.guard.variants) * len(self.authorities)
         return found.where(passed, search.try_again(most, search.go_to(self.then)))
 
@@ -225,6 +229,7 @@ class _Blend(_Stage):
         probed = search.tries == 1
         search = search.changed(
             share=search.share + (passed & ~probed) * self._extra(search),
+            certificate=torch.where(passed & ~probed, plan.verdict, search.certificate),
             tries=torch.where(probed & ~passed, EXTRAS.index(EXTRAS[1], 2), search.tries),
         )
         last = search.go_to(self.then, action=self._blend(search, search.share))
@@ -248,17 +253,9 @@ class _Retreat(_Stage):
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
         otherwise = search.go_to(self.then, action=self._blend(search, search.share))
-        return search.go_to(CHANGED, share=0).where(passed & (search.action != search.fallback).any(), otherwise)
-
-
-class _Survey(_Stage):
-    """A plan that stops at its first piece shows which margins are crossed already. Those set no floor."""
-
-    def start(self, search: Search) -> Plan:
-        return self._plan(self.given.proposal, 0, math.inf, hold=0, authority=1)
-
-    def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
-        return search.go_to(self.then, floor=torch.where(plan.before >= 0, 0.0, -math.inf))
+        return search.go_to(CHANGED, share=0, certificate=plan.verdict).where(
+            passed & (search.action != search.fallback).any(), otherwise
+        )
 
 
 @dataclass(frozen=True)
@@ -270,25 +267,23 @@ class _Hold(_Stage):
 
     longest: int
     authority: float
-    floor: float | None  # by default, the search's own
+    floor: float
     found: int
 
     def start(self, search: Search) -> Plan:
         doublings, move = _divided(search.tries, 2 + len(self._moves()))
         hold = _pick(tuple((2.0**count,) for count in range(self.longest.bit_length())), doublings)[0]
-        floor, variant = search.floor if self.floor is None else self.floor, len(self.guard.variants) // 2
-        action = self._varied(search.fallback, move)
-        return self._plan(action, variant, floor, hold=hold, cushion=-math.inf, authority=self.authority)
+        action, variant = self._varied(search.fallback, move), len(self.guard.variants) // 2
+        return self._plan(action, variant, self.floor, hold=hold, cushion=-math.inf, authority=self.authority)
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
-        crosses = (plan.after < 0) & (plan.before >= 0)
-        crossing = torch.where(crosses, plan.before / (plan.before - plan.after), 1.0).min()
-        survival = torch.where(plan.verdict == EXPOSED, 1e300, plan.steps + plan.elapsed + crossing * plan.piece)
-        survival = torch.where(passed, math.inf, survival)
-        margin = torch.where(plan.after.isnan(), -math.inf, plan.after).min()
+        survival = torch.where(passed, math.inf, plan.steps + plan.elapsed + plan.crossing * plan.piece)
+        margin = plan.margin
         wider = margin > search.margin + TIE * finite_or(search.margin.abs(), 0.0)
         better = (survival > search.survival + TIE) | ((survival >= search.survival - TIE) & wider)
-        search = search.changed(survival=survival, margin=margin, fallback=search.action).where(better, search)
+        search = search.changed(
+            survival=survival, margin=margin, fallback=search.action, certificate=plan.verdict
+        ).where(better, search)
 
         moves, search = 2 + len(self._moves()), search.changed(action=search.fallback)
         found = (search.survival == math.inf) & (_divided(search.tries, moves)[1] == moves - 1)

@@ -14,10 +14,12 @@ from .._span_kernels import ZERO, Matrix, Vector, integers, matrix, vector
 from ..solver.vector_kernels import copy
 from ..systems.kernels import run
 from ..systems.neighbour_kernels import BALL, RADIUS, distance_squared, fit, overlapping, search_size
-from .kernels import CERTIFIED, FAILED, HEADER, PATH, PAUSED, RUNNING, VERDICT, floor_after, load
+from .kernels import FAILED, FOR_EVER, HEADER, PATH, PAUSED, RUNNING, UNLESS_CROSSED, VERDICT, floor_after, load
 
 # The columns of an agent's notes, after which comes the action that leads away from margins that are close.
-SHARE, UNSAFE, CAN_RETREAT, STAGE, STALE, MOVED, GROWN, CONFLICT, LENGTH, STRIDE, REACH, RESUME, NOTES = range(13)
+SHARE, UNSAFE, CAN_RETREAT, STAGE, STALE, MOVED, GROWN, CONFLICT, LENGTH, STRIDE, REACH, RESUME, RESTS, NOTES = range(
+    14
+)
 # Its stages: first try, backup alone to measure its room, tries with that room, and no way out.
 HOPEFUL, MEASURING, MEASURED, LOST = 0.0, 1.0, 2.0, 3.0
 DONE, LONGER_TRAILS, MORE_PAIRS = range(3)
@@ -34,6 +36,7 @@ class Settings(NamedTuple):
     n: int
     m: int
     k: int
+    branches: int
     block: int  # plans or encounters in one call
     follow_plans: int
     own_parameters: int
@@ -68,7 +71,7 @@ class Swarm(NamedTuple):
 
 
 def memory_size(s: Settings) -> int:
-    per_agent = s.k + BALL + s.steps * (BALL + s.m + s.n)
+    per_agent = s.branches + BALL + s.steps * (BALL + s.m + s.n)
     per_block = s.plan + s.encounter + 2
     return s.agents * per_agent + s.block * per_block + 2 * s.pairs + search_size(s.agents)
 
@@ -87,16 +90,17 @@ def _start_plan(swarm: Swarm, i: int, plan: Vector) -> None:
     magnitudes, leeways, fallback = _parts(swarm, i)
     cushion = 1.0 if note[SHARE] else -math.inf
     variant = vector(swarm.tuning, 1, 2)
-    load(plan, cushion, variant, fallback, swarm.states[i], magnitudes, s.k)
+    load(plan, cushion, variant, fallback, swarm.states[i], magnitudes, s.branches)
     for j in range(s.m):
         aim = note[NOTES + j] if note[SHARE] == RETREAT else swarm.proposals[i, j]
         plan[HEADER + j] = aim if note[SHARE] == 1.0 else fallback[j] + abs(note[SHARE]) * (aim - fallback[j])
-    floors = vector(plan, len(plan) - 4 * s.k, s.k)
+    floors, crossed = vector(plan, len(plan) - 3 * s.branches, s.branches), False
     for j in range(s.k):
-        if leeways[j] < 0.0 or note[STAGE] == LOST:
-            floors[j] = -math.inf
-        else:
-            floors[j] = swarm.floors[i, j] if note[SHARE] else 0.0
+        crossed |= leeways[j] < 0.0
+    for j in range(s.branches):
+        floors[j] = swarm.floors[i, j] if note[SHARE] else 0.0
+        if crossed or note[STAGE] == LOST:
+            floors[j] = -math.inf if note[STAGE] == LOST else UNLESS_CROSSED
     copy(swarm.trails[i * s.steps], BALL + s.m, swarm.states[i], 0, s.n)
     note[LENGTH] = note[STRIDE] = 0.0
 
@@ -151,7 +155,7 @@ def _enclose(swarm: Swarm, i: int) -> None:
 def _conclude(swarm: Swarm, i: int, plan: Vector) -> None:
     """Keep a plan that respects the agent's own margins, or choose the next to try."""
     s, note = swarm.settings, swarm.notes[i]
-    if plan[VERDICT] != CERTIFIED and note[STAGE] != LOST:
+    if plan[VERDICT] < 0.0 and note[STAGE] != LOST:
         if not note[SHARE]:
             note[STAGE], note[UNSAFE] = LOST, 1.0
         elif note[STAGE] == HOPEFUL:
@@ -160,14 +164,14 @@ def _conclude(swarm: Swarm, i: int, plan: Vector) -> None:
             _step_down(note)
     elif note[STAGE] == MEASURING:
         cramped = False
-        for j in range(s.k):
-            swarm.floors[i, j] = floor_after(plan[len(plan) - 3 * s.k + j])
+        for j in range(s.branches):
+            swarm.floors[i, j] = floor_after(plan[len(plan) - 2 * s.branches + j])
             cramped |= swarm.floors[i, j] < 1.0
         note[STAGE], note[SHARE] = MEASURED, note[RESUME]
         if not cramped:
             _step_down(note)
     else:
-        note[STALE], note[MOVED] = 0.0, 1.0
+        note[STALE], note[MOVED], note[RESTS] = 0.0, 1.0, plan[VERDICT] == FOR_EVER
         _enclose(swarm, i)
 
 
@@ -223,7 +227,7 @@ def _follow_encounters(swarm: Swarm, count: int) -> None:
     s, table = swarm.settings, matrix(swarm.encounters, 0, count, len(swarm.encounters[0]))
     run(s.follow_encounters, s.pair_parameters, table, table)
     for p in range(count):
-        if table[p, VERDICT] != CERTIFIED:
+        if table[p, VERDICT] < 0.0:
             first, second = swarm.notes[swarm.owners[2 * p]], swarm.notes[swarm.owners[2 * p + 1]]
             first[CONFLICT] = second[CONFLICT] = 1.0
             if not first[SHARE] and not second[SHARE]:
@@ -253,7 +257,7 @@ def _start_encounter(swarm: Swarm, p: int, i: int, j: int, t: int) -> None:
 @inlined
 def _watched(swarm: Swarm, i: int, longest: int) -> int:
     """For how many steps an agent's whereabouts are known: for ever, if its trail ends at rest."""
-    rests = _step_of(swarm, i, longest)[RADIUS] <= 1e-6 * swarm.tuning[0]
+    rests = swarm.notes[i, RESTS] or _step_of(swarm, i, longest)[RADIUS] <= 1e-6 * swarm.tuning[0]
     return longest if rests else int(swarm.notes[i, LENGTH])
 
 
@@ -286,7 +290,7 @@ def _check(swarm: Swarm, share: float) -> int:
     for i in range(len(swarm.notes)):
         note = swarm.notes[i]
         note[SHARE], note[STAGE], note[STALE], note[CONFLICT] = share, HOPEFUL, 1.0, 0.0
-        for j in range(swarm.settings.k):
+        for j in range(swarm.settings.branches):
             swarm.floors[i, j] = 1.0
         swarm.balls[i, RADIUS] = -1.0
     stale, found = True, ZERO
@@ -331,8 +335,9 @@ def check_swarms(
     s = Settings(
         numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5], numbers[6],
         numbers[7], numbers[8], numbers[9], numbers[10], numbers[11], numbers[12], numbers[13], numbers[14],
+        numbers[15],
     )  # fmt: skip
-    count, n, m, k, width = s.agents, s.n, s.m, s.k, limits.shape[1]
+    count, n, m, k, width = s.agents, s.n, s.m, s.branches, limits.shape[1]
     floors = matrix(memory, 0, count, k)
     balls = matrix(floors, count * k, count, BALL)
     plans = matrix(balls, count * BALL, s.block, s.plan)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._arrays import Floats
 from ..filters import DYSFilter
-from ..guard.backup import Backup
+from ..guard.backup import effort
 from ..systems import Model, System
 from .data import Transitions
 
@@ -84,7 +84,7 @@ def assess(system: System, tests: Transitions, steps: int, violations: int, weig
         terms=int(np.count_nonzero(weights)),
         disturbance=system.disturbance.tolist(),
         rate_error=float(misses.max()),
-        effort=Backup.of(system, system.structure).effort,
+        effort=effort(system.backend(), system.structure),
         recoverable=float(recoverable),
     )
 

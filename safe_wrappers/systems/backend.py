@@ -11,7 +11,7 @@ from torch import Tensor
 from .._arrays import Floats
 from . import kernels
 from .integrator import advance
-from .model import Formula, Model, margins_at
+from .model import Facts, Formula, Model, margins_at
 
 T = TypeVar("T")
 
@@ -85,6 +85,8 @@ class Backend(ABC):
     failure: BaseException = RuntimeError("The model was interrupted.")
     typical_states: Floats | None = None
     """For a simulator, which may misbehave far from these."""
+    knows_dynamics = False
+    """Whether they have a graph. Code that cannot be traced has none, and nor has a simulator."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -115,6 +117,10 @@ class Backend(ABC):
     @abstractmethod
     def sample(self, formula: Formula, table: Floats) -> Floats:
         """Run a formula that is needed only once, and so is not worth compiling."""
+
+    @abstractmethod
+    def facts(self, formula: Formula, entries: int) -> Facts:
+        """With no graph, everything may depend on everything."""
 
     @abstractmethod
     def refresh(self) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats, to_floats
-from . import eager
+from .eager import Estimates
 from .model import Model, StateFunction
 from .precision import default_to_double, in_double
 from .structure import probe_states
@@ -69,7 +69,7 @@ def build_model(given: Mapping[str, Any]) -> tuple[Model, Tensor]:
         return margins(x).reshape(k)
 
     extras = _disturbance(given["disturbance"], n), tuple(map(tuple, choices.tolist()))
-    return Model(n, m, k, float(dt), f, g, h0, low, high, step, backup, eager.derivative, *extras), states
+    return Model(n, m, k, float(dt), f, g, h0, low, high, step, backup, h0, Estimates(), *extras), states
 
 
 def _disturbance(given: Any, n: int) -> tuple[float, ...]:

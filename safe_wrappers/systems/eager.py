@@ -8,17 +8,35 @@ from torch import Tensor
 
 from .._arrays import Floats
 from .backend import Backend, PythonRoutine, Routine
-from .model import Formula, Model, StateFunction
+from .interval import Interval
+from .model import Facts, Formula, Model, StateFunction, finite_or
 from .precision import default_to_double
 
 
-def derivative(function: StateFunction, x: Tensor, directions: Tensor) -> Tensor:
-    def along(direction: Tensor) -> Tensor:
-        rate: Tensor = torch.func.jvp(function, (x.clone(),), (direction.clone(),))[1]
-        return rate
+class Estimates:
+    """The `Calculus` of code that has no graph."""
 
-    rates: Tensor = torch.func.vmap(along)(directions.T)
-    return rates.T
+    proves = False
+
+    def derivative(self, function: StateFunction, x: Tensor, directions: Tensor) -> Tensor:
+        def along(direction: Tensor) -> Tensor:
+            rate: Tensor = torch.func.jvp(function, (x.clone(),), (direction.clone(),))[1]
+            return rate
+
+        rates: Tensor = torch.func.vmap(along)(directions.T)
+        return rates.T
+
+    def bounds(self, function: StateFunction, box: Interval) -> Interval:
+        middle = (box.low + box.high) / 2
+        changes = finite_or(self.derivative(function, middle, torch.diag(box.width / 2)), 0.0)
+        return Interval.around(function(middle), changes.abs().sum(dim=1))
+
+    def slopes(self, function: StateFunction, box: Interval, directions: Interval) -> Interval:
+        jacobian = finite_or(self.derivative(function, (box.low + box.high) / 2, torch.eye(len(box.low))), 0.0)
+        return Interval.around(jacobian @ (directions.low + directions.high) / 2, jacobian.abs() @ directions.width / 2)
+
+    def when(self, flags: Tensor, values: Tensor) -> Tensor:
+        return torch.where(flags, values, 0.0)
 
 
 class TorchBackend(Backend):
@@ -41,6 +59,10 @@ class TorchBackend(Backend):
     @torch.no_grad()
     def sample(self, formula: Formula, table: Floats) -> Floats:
         return self.map(formula, torch.from_numpy(table)).numpy()
+
+    def facts(self, formula: Formula, entries: int) -> Facts:
+        count = self.sample(formula, np.resize(self.example.numpy(), (1, entries))).shape[1]
+        return Facts(np.ones((count, entries), bool), np.ones(count, bool), np.zeros(count, bool))
 
     def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine:
         return _TorchRoutine(self, formula, entries, repeats)

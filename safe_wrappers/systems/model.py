@@ -7,20 +7,56 @@ tensor's value. A backend either compiles it or maps it over a batch in torch, s
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Self, TypeAlias
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
+from .._arrays import Flags, Floats
+from .interval import Interval
+
 StateFunction: TypeAlias = Callable[[Tensor], Tensor]
 Formula: TypeAlias = Callable[["Model", Tensor], Tensor]
+
+
+class Facts(NamedTuple):
+    """What a formula's graph shows about each entry of its result.
+
+    Attributes:
+        reads: (results, entries), the entries of the row that it may depend on.
+        jumps: Whether it may be discontinuous.
+        vanishes: Whether it is zero everywhere.
+    """
+
+    reads: Flags
+    jumps: Flags
+    vanishes: Flags
+
+
+class Calculus(Protocol):
+    """What a formula may ask about a function of one vector. Given a box, the function must use no other variable."""
+
+    proves: bool
+    """Whether the bounds come from a graph. With none, they are estimates from the middle of the box."""
+
+    def derivative(self, function: StateFunction, x: Tensor, directions: Tensor) -> Tensor:
+        """The Jacobian at x, times a matrix of directions."""
+
+    def bounds(self, function: StateFunction, box: Interval) -> Interval:
+        """On its values over a box."""
+
+    def slopes(self, function: StateFunction, box: Interval, directions: Interval) -> Interval:
+        """Bounds on `derivative` over a box. They are infinite where the function may jump."""
+
+    def when(self, flags: Tensor, values: Tensor) -> Tensor:
+        """`torch.where(flags, values, 0)`, for which machine code skips the work behind values that are not wanted."""
 
 
 @dataclass(frozen=True)
 class Model:
     """ẋ = f(x) + g(x)u with n state entries, m inputs and k margins.
 
-    `derivative(function, x, directions)` is the Jacobian of `function` at x times a matrix of directions.
+    `branches` is h0 with each `min` of several margins taken apart, as far as its graph shows them.
     `disturbance` has a bound per state entry and `choices` a row per allowed action; each is empty if not given.
     """
 
@@ -35,12 +71,33 @@ class Model:
     high: StateFunction
     step: Callable[[Tensor, Tensor], Tensor] | None
     backup: StateFunction | None
-    derivative: Callable[[StateFunction, Tensor, Tensor], Tensor]
+    branches: StateFunction
+    calculus: Calculus
     disturbance: tuple[float, ...]
     choices: tuple[tuple[float, ...], ...]
 
     def velocity(self, x: Tensor, u: Tensor) -> Tensor:
         return self.f(x) + self.g(x) @ u
+
+    def velocity_at(self, row: Tensor) -> Tensor:
+        """For a state and an action, end to end."""
+        return self.velocity(row[: self.n], row[self.n :])
+
+    def change_at(self, row: Tensor) -> Tensor:
+        """The same, or for a model with a `step`, the change over that step per second."""
+        x, u = row[: self.n], row[self.n :]
+        return (self.step(x, u) - x) / self.dt if self.step else self.velocity(x, u)
+
+    def limits(self, x: Tensor) -> Tensor:
+        return torch.cat([self.low(x), self.high(x)])
+
+    def allowed(self, box: Interval) -> Interval:
+        """The actions that are within the bounds throughout a box."""
+        limits = self.calculus.bounds(self.limits, box)
+        return Interval(limits.high[: self.m], limits.low[self.m :])
+
+    def derivative(self, function: StateFunction, x: Tensor, directions: Tensor) -> Tensor:
+        return self.calculus.derivative(function, x, directions)
 
     def jacobian(self, function: StateFunction, x: Tensor) -> Tensor:
         return self.derivative(function, x, torch.eye(self.n))
@@ -87,6 +144,11 @@ def _filled(field: Tensor, value: Tensor | float) -> Tensor:
 
 def margins_at(model: Model, x: Tensor) -> Tensor:
     return model.h0(x)
+
+
+def constant(values: Floats | Flags) -> Tensor:
+    """An array as a tensor that is compiled in."""
+    return torch.tensor(values.tolist(), dtype=torch.bool if values.dtype == bool else None).reshape(values.shape)
 
 
 def finite_or(values: Tensor, default: Tensor | float) -> Tensor:

@@ -82,6 +82,8 @@ class LocalModel:
 
 
 class SimulatorBackend(CompiledBackend):
+    knows_dynamics = False
+
     def __init__(self, model: Model, examples: Tensor, varying: set[int], local: LocalModel) -> None:
         super().__init__(model, examples, varying, [])
         self.local, self.typical_states = local, local.resting

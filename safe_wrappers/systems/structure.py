@@ -1,14 +1,13 @@
-"""What acts on what in a model, found by differentiating it at many states."""
+"""What acts on what in a model, read from its graph."""
 
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .._arrays import Floats
+from .._arrays import Flags, Floats
 from .backend import Backend
 from .model import Model
 
@@ -17,22 +16,39 @@ MAX_DEGREE = 6
 
 @dataclass(frozen=True, eq=False)
 class Structure:
-    """Attributes:
-    degrees: (k,), how often each margin is differentiated before an action appears.
-    reads: (k, n), the state entries that each margin depends on.
-    steered: (n,), the entries that actions can reach.
-    relevant: (n,), the entries that can reach a margin.
-    inert: (n,), the entries that the dynamics do not depend on, such as a position on level ground.
+    """The masks may say that something matters when it does not, but never the reverse.
+
+    Attributes:
+        degrees: (k,), how often each margin is differentiated before an action appears; 0 if none does. These shape
+            the barrier rows, and are found by sampling, since terms that cancel leave no trace in a graph.
+        order: The most integrations that lie between the inputs and an entry that a margin reads.
+        branches: How many margins there are once each `min` is taken apart.
+        reads: (k, n), the state entries that each margin depends on.
+        feeds: (n, n), the entries that each entry's velocity depends on.
+        pushed: (n,), the entries in whose velocity an input appears.
+        moving: (n,), the entries that ever change.
+        jumps: (n,), the entries in which `step` may be discontinuous.
+        steered: (n,), the entries that actions can reach.
+        relevant: (n,), the entries that can reach a margin or an action bound.
+        inert: (n,), the entries that the dynamics do not depend on, such as a position on level ground.
+        known: Whether the dynamics have a graph, so that they can be bounded.
     """
 
     degrees: tuple[int, ...]
-    reads: NDArray[np.bool_]
-    steered: NDArray[np.bool_]
-    relevant: NDArray[np.bool_]
-    inert: NDArray[np.bool_]
+    order: int
+    branches: int
+    reads: Flags
+    feeds: Flags
+    pushed: Flags
+    moving: Flags
+    jumps: Flags
+    steered: Flags
+    relevant: Flags
+    inert: Flags
+    known: bool
 
     @property
-    def at_stake(self) -> NDArray[np.bool_]:
+    def at_stake(self) -> Flags:
         """(n,), the entries through which actions can reach a margin."""
         return self.steered & self.relevant
 
@@ -49,33 +65,48 @@ def probe_states(n: int, count: int) -> Floats:
 
 
 def find_structure(backend: Backend, has_margins: bool) -> Structure:
-    n, k = backend.model.n, backend.model.k
-    states = probe_states(n, 256)
-    links = (np.abs(backend.sample(_links, states)) > 0).any(axis=0).reshape(-1, n)
-    pushed, feeds, reads = links[0], links[1 : n + 1], links[n + 1 :]
-    steered, relevant = _closure(feeds, pushed), _closure(feeds.T, reads.max(axis=0))
+    n, m, k = backend.model.n, backend.model.m, backend.model.k
+    facts = backend.facts(_everything, n + m)
+    velocity, change, limits, reads, branches = np.split(facts.reads, np.cumsum([n, n, 2 * m, k]))
+    feeds, pushed, links = velocity[:, :n], velocity[:, n:].any(axis=1), velocity | change
+    steered = _closure(links[:, :n], links[:, n:].any(axis=1))
+    relevant = _closure(links[:, :n].T, np.vstack([reads, limits])[:, :n].any(axis=0))
+    reads, known = reads[:, :n], backend.knows_dynamics
+    if has_margins and not (reads & steered).any():
+        raise ValueError(
+            "No action can ever influence a margin: no input reaches a state entry that h0 reads, so no filter "
+            "could protect it. Check f, g and h0."
+        )
 
-    degrees = np.full(k, 0 if has_margins else 1)
-    reachable = (reads & steered).any(axis=1)
-    for degree in range(1, min(n, MAX_DEGREE) + 1):
-        if degrees[reachable].all():
+    depths, reached = np.full(n, np.inf), pushed
+    for depth in range(1, MAX_DEGREE + 1):
+        depths[reached & (depths == np.inf)], reached = depth, reached | feeds @ reached
+    degrees = _degrees(backend, np.where(reads, depths, np.inf).min(axis=1))
+    order = int(max(1, *degrees, *depths[reads.any(axis=0) & (depths < np.inf)]))
+    moving = ~(facts.vanishes[:n] & facts.vanishes[n : 2 * n])
+    jumps = facts.jumps[n : 2 * n]
+    if not known:
+        moving = jumps = relevant = np.ones(n, bool)
+    inert = ~feeds.any(axis=0)
+    return Structure(
+        degrees, order, len(branches), reads, feeds, pushed, moving, jumps, steered, relevant, inert, known
+    )
+
+
+def _everything(model: Model, row: Tensor) -> Tensor:
+    x = row[: model.n]
+    return torch.cat([model.velocity_at(row), model.change_at(row), model.limits(x), model.h0(x), model.branches(x)])
+
+
+def _degrees(backend: Backend, least: Floats) -> tuple[int, ...]:
+    """The graph gives the least that each can be. That stands where no sample shows the action, as under a clamp."""
+    states, degrees = probe_states(backend.model.n, 256), np.zeros(len(least), int)
+    for degree in range(1, min(backend.model.n, MAX_DEGREE) + 1):
+        if degrees[least < np.inf].all():
             break
         acts = backend.sample(partial(_action_appears, degree=degree), states).any(axis=0)
         degrees[(degrees == 0) & acts] = degree
-    if not degrees.all():
-        names = ", ".join(f"h0[{index}]" for index in np.flatnonzero(degrees == 0))
-        raise ValueError(
-            f"No action can ever influence the margin {names}: no input appears in its first "
-            f"{min(n, MAX_DEGREE)} time derivatives, so no filter could protect it. Check f, g and the "
-            "state entries that the margin reads, or remove it (h0=None, if it is the only one)."
-        )
-    return Structure(tuple(degrees.tolist()), reads, steered, relevant, feeds.sum(axis=0) == 0)
-
-
-def _links(model: Model, x: Tensor) -> Tensor:
-    action = torch.linspace(0.3, 0.9, model.m).sqrt()
-    feeds = model.jacobian(lambda state: model.velocity(state, action), x)
-    return torch.cat([model.g(x).abs().sum(dim=1)[None], feeds, model.jacobian(model.h0, x)]).reshape(-1)
+    return tuple(np.where(degrees > 0, degrees, np.nan_to_num(least, posinf=0)).astype(int).tolist())
 
 
 def _action_appears(model: Model, x: Tensor, degree: int) -> Tensor:
@@ -87,7 +118,7 @@ def _action_appears(model: Model, x: Tensor, degree: int) -> Tensor:
     return ((gradient @ g).abs() > 1e-9 * (gradient.abs() @ g.abs())).any(dim=1).double()
 
 
-def _closure(feeds: NDArray[np.bool_], marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def _closure(feeds: Flags, marked: Flags) -> Flags:
     while True:
         grown = marked | (feeds @ marked)
         if (grown == marked).all():

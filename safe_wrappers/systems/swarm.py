@@ -99,7 +99,7 @@ class MultiAgentSystem:
 
     def agility(self) -> float:
         """One over the time in which full action moves an agent by about its reach, per second."""
-        contact, degree = self.contact(), min(self.pair.relative_degrees)
+        contact, degree = self.contact(), min(filter(None, self.pair.relative_degrees), default=1)
         if not contact.position:
             return 0.0
         backend, formula = self.agent.backend(), partial(_push, position=contact.position, degree=degree)
@@ -158,7 +158,10 @@ class MultiAgentSystem:
         own, shared = self.agent.structure, self.pair.structure
         degrees = shared.degrees if self.agent.h0 is None else own.degrees + shared.degrees
         relevant = own.relevant | shared.relevant[:n] | shared.relevant[n:]
-        self.structure = replace(own, degrees=degrees, relevant=relevant)
+        reads = np.vstack([own.reads, shared.reads[:, :n], shared.reads[:, n:]])
+        self.structure = replace(
+            own, degrees=degrees, order=max(own.order, shared.order), reads=reads, relevant=relevant
+        )
         self._probe = ContactProbe(self.pair, **self._options)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -134,7 +134,7 @@ class System:
 
     @property
     def relative_degrees(self) -> tuple[int, ...]:
-        """For each margin, how often it is differentiated before an action appears."""
+        """For each margin, how often it is differentiated before an action appears; 0 if none does."""
         return self.structure.degrees
 
     @property
@@ -156,6 +156,11 @@ class System:
     def horizon_steps(self) -> int:
         steps = (10.0 if self.horizon is None else self.horizon) / self.dt
         return max(math.ceil(steps - 1e-9), 100 if self.horizon is None else 1)
+
+    @property
+    def example(self) -> Floats:
+        """A state at which the model is defined."""
+        return to_floats(self._examples[0])
 
     @property
     def latest_backend(self) -> Backend:
@@ -260,8 +265,8 @@ class System:
         except Untraceable as reason:
             check_derivatives(self._model, self._examples)
             warnings.warn(
-                f"This model cannot be compiled: {reason}. It runs in torch, with the same answers but "
-                "thousands of times slower per state.",
+                f"This model cannot be compiled: {reason}. It runs in torch, thousands of times slower per state, "
+                "and with no graph to bound, the guard samples its path instead of proving it.",
                 SlowModelWarning,
                 stacklevel=3,
             )

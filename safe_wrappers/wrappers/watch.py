@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import DOUBLE, Floats
-from ..guard.margins import ROUNDING, magnitudes
+from ..guard.rounding import ROUNDING, magnitudes
 from ..status import ModelMismatchWarning
 from ..systems import AnySystem, Backend, Model, System
 from ..systems.integrator import advance

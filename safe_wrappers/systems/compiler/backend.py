@@ -15,16 +15,20 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..._arrays import Floats, to_floats
 from ..backend import Backend, Routine
-from ..model import Formula, Model, StateFunction
+from ..model import Facts, Formula, Model
+from .calculus import GraphCalculus
 from .codegen import MachineCode, can_be_wide
 from .lanes import LANES
+from .normal import NormalForm, branches
 from .parameters import Parameters
-from .symbolic import SX, Symbolic, Untraceable
+from .symbolic import SX, Untraceable
 from .tracer import Tracer
 
 
 class CompiledBackend(Backend):
     """Raises `Untraceable` unless the graph agrees with the user's functions at the example states."""
+
+    knows_dynamics = True
 
     def __init__(self, model: Model, examples: Tensor, varying: set[int], modules: list[Module]) -> None:
         super().__init__(model)
@@ -37,6 +41,8 @@ class CompiledBackend(Backend):
             self.parameters.watch_module(module)
         with register_module_forward_pre_hook(self.parameters.watch_module):
             traces = {name: self._trace_function(name, *arguments[name]) for name in names}
+        state, margins = traces["h0"]
+        traces["branches"] = state, ca.vertcat(*(each for margin in margins.nonzeros() for each in branches(margin)))
         self.symbols = self.parameters.symbols()
         self._has_tensors: bool = self.symbols.numel() > 0
         self.parameters.refresh()
@@ -44,6 +50,7 @@ class CompiledBackend(Backend):
             name: ca.Function(name, [self.symbols, *inputs], [out]) for name, (inputs, out) in traces.items()
         }
         self._shapes = {name: self._verify(name, *arguments[name]) for name in names}
+        self._shapes["branches"] = torch.Size([traces["branches"][1].numel()])
 
     def _trace_function(self, name: str, *examples: Tensor) -> tuple[list[SX], SX]:
         inputs = [(ca.SX.sym("x", example.shape[1]), example[0].clone()) for example in examples]
@@ -73,17 +80,8 @@ class CompiledBackend(Backend):
             result = self._graphs[name](self.symbols, *(tracer.symbols(value).column() for value in arguments))
             return tracer.tensor(result, torch.zeros(self._shapes[name]))
 
-        def derivative(function: StateFunction, x: Tensor, directions: Tensor) -> Tensor:
-            point = ca.SX.sym("z", len(x))
-            values = tracer.symbols(function(tracer.tensor(point, x))).column()
-            along = tracer.symbols(directions).matrix()
-            # A Jacobian uses sparsity, and pays when there are as many directions as entries.
-            rates = ca.jacobian(values, point) @ along if along.is_square() else ca.jtimes(values, point, along)
-            rates = ca.substitute(rates, point, tracer.symbols(x).column())
-            return tracer.tensor(Symbolic.from_matrix(rates).column(), torch.zeros(rates.shape))
-
         functions: dict[str, Callable[..., Tensor]] = {name: partial(replay, name) for name in self._graphs}
-        model = replace(self.model, derivative=derivative, **functions)  # type: ignore[arg-type]
+        model = replace(self.model, calculus=GraphCalculus(tracer), **functions)  # type: ignore[arg-type]
         row = ca.SX.sym("row", entries)
         return row, tracer.trace(partial(formula, model), (row, torch.zeros(entries)))
 
@@ -93,6 +91,10 @@ class CompiledBackend(Backend):
         values = np.zeros((len(table), result.numel()))
         values[:, used] = self._evaluate(ca.Function("sample", [self.symbols, row], [result[used, 0]]), table)
         return values
+
+    def facts(self, formula: Formula, entries: int) -> Facts:
+        row, result = self.trace(formula, entries)
+        return NormalForm(result, row).facts()
 
     def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine:
         return CompiledRoutine(self, *self.trace(formula, entries), repeats)

@@ -14,10 +14,13 @@ from llvmlite import binding, ir
 
 from ..._jit import announce_compilation, cache_folder
 from ..kernels import SIGNATURE, WORD
+from .graph import Graph
 from .lanes import LANES, run_in_lanes
-from .operations import DOUBLE, evaluate
+from .operations import DOUBLE
+from .schedule import Schedule
 
 LARGE_GRAPH = 20_000  # instructions; past this, optimising takes longer than users will wait
+_SOURCES = ("codegen", "graph", "lanes", "operations", "schedule")
 
 
 def can_be_wide(function: Any) -> bool:
@@ -41,7 +44,7 @@ class MachineCode:
             cpu=cpu, features=features, opt=2 if optimise else 0, jit=True
         )
         identity = f"{function.serialize()} {repeats} {wide} {optimise} {cpu} {features} {llvmlite.__version__}"
-        sources = (Path(__file__).with_stem(name).read_bytes() for name in ("codegen", "lanes", "operations"))
+        sources = (Path(__file__).with_stem(name).read_bytes() for name in _SOURCES)
         key = hashlib.sha256(identity.encode() + b"".join(sources)).hexdigest()
         code = _cached(key, lambda: _compile(_module(function, repeats, wide), machine, optimise))
 
@@ -78,13 +81,13 @@ def _compile(module: Any, machine: Any, optimise: bool) -> bytes:
 
 
 def _module(function: Any, repeats: bool, wide: bool) -> Any:
-    module = ir.Module()
+    module, graph = ir.Module(), Graph.of(function)
     routine = ir.Function(module, SIGNATURE, "routine")
     entry, head, row, body, tail, done = (routine.append_basic_block() for _ in range(6))
     builder = ir.IRBuilder(entry)
     parameters, table, result = (builder.inttoptr(word, DOUBLE.as_pointer()) for word in routine.args[:3])
     if wide:
-        run_in_lanes(builder, function, parameters, table, routine.args[3])
+        run_in_lanes(builder, graph, parameters, table, routine.args[3])
     entry = builder.block
     builder.branch(head)
 
@@ -104,7 +107,7 @@ def _module(function: Any, repeats: bool, wide: bool) -> Any:
         return builder.load(builder.gep((parameters, source)[argument], [WORD(position)]))
 
     builder.position_at_end(body)
-    for position, value in evaluate(builder, function, DOUBLE, read):
+    for position, value in enumerate(Schedule(builder, graph, DOUBLE, read).outputs()):
         builder.store(value, builder.gep(target, [WORD(position)]))
     builder.branch(row if repeats else tail)
 

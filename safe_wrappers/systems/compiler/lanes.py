@@ -5,7 +5,9 @@ from typing import Any
 from llvmlite import ir
 
 from ..kernels import WORD
-from .operations import DOUBLE, INDEX, call, constant, evaluate
+from .graph import Graph
+from .operations import DOUBLE, INDEX, call, constant
+from .schedule import Schedule
 
 LANES = 8
 WORTHWHILE = 3  # rows still running, below which the scalar loop is as fast
@@ -13,12 +15,12 @@ WORTH_GOING_ON = 6  # and below which it pays to stop for more
 _VECTOR = ir.VectorType(DOUBLE, LANES)
 
 
-def run_in_lanes(builder: Any, function: Any, parameters: Any, table: Any, count: Any) -> None:
+def run_in_lanes(builder: Any, graph: Graph, parameters: Any, table: Any, count: Any) -> None:
     """Emit a pass over the table that does most of the work. The scalar loop then finishes whatever still runs.
 
     Each lane holds a row. Once a few have stopped, they take the next rows that are running.
     """
-    width = function.nnz_in(1)
+    width = len(graph.outputs)
     refill, load, body, store, done = (builder.append_basic_block() for _ in range(5))
     columns = [builder.alloca(_VECTOR) for _ in range(width)]
     starts = [min(start, width - LANES) for start in range(0, width, LANES)]  # the last two squares overlap
@@ -71,7 +73,7 @@ def run_in_lanes(builder: Any, function: Any, parameters: Any, table: Any, count
 
     builder.position_at_end(body)
     active = running(builder.load(columns[0]))
-    for position, value in evaluate(builder, function, _VECTOR, read):
+    for position, value in enumerate(Schedule(builder, graph, _VECTOR, read, active).outputs()):
         builder.store(builder.select(active, value, builder.load(columns[position])), columns[position])
     builder.cbranch(worthwhile(builder.load(columns[0])), body, store)
 

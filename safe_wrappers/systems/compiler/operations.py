@@ -1,11 +1,12 @@
 """CasADi's operations as LLVM instructions, on single numbers or on a vector of lanes."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import casadi as ca
 from llvmlite import ir
+
+from .graph import WHERE
 
 DOUBLE, INDEX = ir.DoubleType(), ir.IntType(32)
 
@@ -15,13 +16,13 @@ _ARITHMETIC = {ca.OP_ADD: "fadd", ca.OP_SUB: "fsub", ca.OP_MUL: "fmul", ca.OP_DI
 _COMPARISONS = {ca.OP_LT: "<", ca.OP_LE: "<=", ca.OP_EQ: "=="}
 _INTRINSICS = {
     **{getattr(ca, f"OP_{name.upper()}"): name for name in (
-        "sqrt", "fabs", "floor", "ceil", "sin", "cos", "exp", "log", "pow", "copysign")},
+        "sqrt", "fabs", "floor", "ceil", "sin", "cos", "exp", "log", "pow")},
     ca.OP_CONSTPOW: "pow",
 }  # fmt: skip
 _LIBRARY = {
     getattr(ca, f"OP_{name.upper()}"): name for name in (
         "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf",
-        "log1p", "expm1", "hypot", "fmod")
+        "log1p", "expm1", "hypot", "fmod", "remainder")
 }  # fmt: skip
 
 
@@ -32,27 +33,6 @@ def constant(kind: Any, value: float) -> Any:
 def call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
     signature = ir.FunctionType(result, [operand.type for operand in operands])
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), operands)
-
-
-def evaluate(builder: Any, function: Any, kind: Any, read: Callable[[int, int], Any]) -> list[tuple[int, Any]]:
-    """Emit every instruction but the stores, which must come last for a row to be replaced in place.
-
-    `read` gives an entry of an argument. Returns each result's position and value.
-    """
-    registers: dict[int, Any] = {}
-    outputs = []
-    for i in range(function.n_instructions()):
-        operation = function.instruction_id(i)
-        reads, writes = function.instruction_input(i), function.instruction_output(i)
-        if operation == ca.OP_OUTPUT:
-            outputs.append((writes[1], registers[reads[0]]))
-        elif operation == ca.OP_INPUT:
-            registers[writes[0]] = read(*reads)
-        elif operation == ca.OP_CONST:
-            registers[writes[0]] = constant(kind, function.instruction_constant(i))
-        else:
-            registers[writes[0]] = _emit(builder, operation, *(registers[each] for each in reads))
-    return outputs
 
 
 def _library_call(builder: Any, name: str, *operands: Any) -> Any:
@@ -85,7 +65,7 @@ def _wave(builder: Any, x: Any, shift: float) -> Any:
     return builder.fmul(builder.fmul(sign, offset), series)
 
 
-def _emit(builder: Any, operation: int, x: Any, y: Any = None) -> Any:
+def emit(builder: Any, operation: int, x: Any, y: Any = None, z: Any = None) -> Any:
     kind, operands = x.type, [x] if y is None else [x, y]
     zero = constant(kind, 0.0)
 
@@ -95,6 +75,8 @@ def _emit(builder: Any, operation: int, x: Any, y: Any = None) -> Any:
     def number(flag: Any) -> Any:
         return builder.uitofp(flag, kind)
 
+    if operation == WHERE:
+        return builder.select(is_true(x), y, z)
     if operation in _ARITHMETIC:
         return getattr(builder, _ARITHMETIC[operation])(x, y, flags=_FLAGS)
     if operation in _COMPARISONS:

@@ -48,11 +48,6 @@ def _divide(a: SX, b: SX, rounding_mode: str | None = None) -> SX:
     return {None: ca.SX, "floor": ca.floor, "trunc": _truncate}[rounding_mode](a / b)
 
 
-def _round(x: SX) -> SX:
-    up = ca.floor(x + 0.5)
-    return up - (up - x == 0.5) * ca.fabs(ca.fmod(up, 2))  # halves go to the even neighbour
-
-
 def _sigmoid(x: SX) -> SX:
     return (1 + ca.tanh(x / 2)) / 2
 
@@ -84,7 +79,7 @@ _ELEMENTWISE: dict[str, Callable[..., SX]] = {
     "remainder": lambda a, b: a - b * ca.floor(a / b),
     "fmod": ca.fmod,
     "trunc": _truncate,
-    "round": _round,
+    "round": lambda x: x - ca.remainder(x, 1),  # halves go to the even neighbour
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / ca.sqrt(x),
     "log2": lambda x: ca.log(x) / math.log(2),

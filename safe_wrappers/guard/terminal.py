@@ -1,0 +1,90 @@
+"""Where a plan may end: the terminal sets that suit a system, and the test that a plan has reached one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import Floats
+from ..systems import Backend, Model, System
+from ..systems.interval import Interval
+from ..systems.structure import Structure
+from .clearance import Margins
+from .feedback import Feedback, Linearised
+from .regulator import find_equilibrium
+from .standstill import Standstill
+from .tube import InvariantSet, Tube
+
+
+@dataclass(frozen=True, eq=False)
+class TerminalSets:
+    """Attributes:
+    feedback: The one that keeps a disturbed system near its plan.
+    """
+
+    standstill: Standstill | None
+    invariant: tuple[InvariantSet, ...]
+    feedback: Feedback | None
+
+    @staticmethod
+    def of(system: System, structure: Structure) -> "TerminalSets":
+        backend = system.backend()
+        return backend.once((TerminalSets, structure), lambda: _design(system, backend, structure))
+
+    def reached(
+        self,
+        model: Model,
+        x: Tensor,
+        u: Tensor,
+        room: Tensor,
+        tube: Tube,
+        steps: Tensor,
+        resting: Tensor,
+        floor: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Whether a set is proved and keeps the floor; whether it lasts; its clearance; and how far from x it reaches.
+
+        A proof says that some action exists, but it is the backup that will act. So a set counts only once the backup
+        does much the same: it has all but stopped, or the set needs no feedback, or chatter will never let it stop.
+        """
+        found, lasts, box, radius = torch.tensor(False), torch.tensor(False), Interval(x, x), torch.zeros(model.n)
+        if self.standstill:
+            box, found = self.standstill(model, x, u, room, resting)
+            lasts = found
+        for invariant in self.invariant:
+            own = tube if self.feedback else Tube.zeros(Tube.shapes(invariant.feedback))
+            centre, width, proved = invariant(model, x, u, own, steps)
+            chatters = bool(model.choices) and not model.disturbance
+            takes = ~found & proved & (resting | (chatters or not invariant.feedback.gain.any()))
+            # Only a disturbance calls for comfort, so any other width is part of the box.
+            centre, width = (centre, width) if self.feedback else (centre.widened(width), 0 * width)
+            box, radius, found = centre.where(takes, box), torch.where(takes, width, radius), found | takes
+            lasts = lasts | (takes & invariant.lasts)
+        clearance = Margins.over(model, box, room, radius if self.feedback else None).clearance
+        return found & ((clearance >= floor) | (floor == -torch.inf)).all(), lasts, clearance, (box + -x).size + radius
+
+
+def _design(system: System, backend: Backend, structure: Structure) -> TerminalSets:
+    model, horizon = backend.model, system.horizon_steps
+    if model.disturbance and np.array(model.disturbance)[structure.relevant].any():
+        feedback = Linearised(backend, structure, _reference(system, structure), horizon).active()
+        return TerminalSets(None, (InvariantSet(feedback, horizon),), feedback)
+    if not structure.known or not (structure.relevant & structure.moving).any():
+        return TerminalSets(None, (), None)
+    standstill = Standstill.of(backend, structure)
+    if standstill and standstill.idles and not (model.choices and standstill.speeds.any()):
+        return TerminalSets(standstill, (), None)
+    linear = Linearised(backend, structure, _reference(system, structure), horizon)
+    feedbacks = [linear.passive(), None if standstill and not model.choices else linear.active()]
+    usable = [each for each in feedbacks if each and each.lasts and each.reserve < 1]
+    return TerminalSets(standstill, tuple(InvariantSet(each, horizon) for each in usable), None)
+
+
+def _reference(system: System, structure: Structure) -> Floats:
+    """A state and an action to linearise about: an equilibrium, if there is one."""
+    backend = system.backend()
+    if (point := find_equilibrium(backend, structure, system.equilibrium)) is not None:
+        return point
+    low, high = np.split(backend.sample(Model.limits, system.example[None])[0], 2)
+    return np.r_[system.example, np.nan_to_num((low + high) / 2, posinf=0, neginf=0).clip(low, high)]
