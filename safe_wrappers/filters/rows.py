@@ -111,7 +111,7 @@ class BuildRows:
             return model.h0(x) + model.derivative(model.h0, x, regulator.overshoot(x)[:, None])[:, 0]
 
         moves = np.resize(regulator.travel.any(axis=1), model.n)
-        degrees = np.where((self.structure.reads[: model.k] & moves).any(axis=1), 1, self.degrees)
+        degrees = np.where((self.structure.reads & moves).any(axis=1), 1, self.degrees)
         return replace(model, h0=h0), tuple(degrees.tolist())
 
 

@@ -170,7 +170,7 @@ class SwarmProgram:
         """The handles and widths of the guard's routines, the position's entries, and the guard's tuning."""
         (own, pair), agent, contact = self._backends, self._system.agent, self._contact
         follow = FollowPlan.of(agent, self._system.structure, contact.position)
-        meet = FollowEncounter(self._system.pair.structure)
+        meet = FollowEncounter.of(self._system.pair)
         plans = own.routine(follow, follow.size(own.model), repeats=True)
         encounters = pair.routine(meet, meet.size(pair.model), repeats=True)
         reals = np.array([contact.reach, *self._backup.common_variant(own.model)])

@@ -171,7 +171,9 @@ def _bounded_least_squares(
     curvature = gains.T @ gains + torch.diag(damping * (gains**2).sum(dim=0) + floor)
     descent = -gains.T @ (motion[:, 0] + gains @ start)
 
-    change = inverse(curvature) @ descent
+    change = (solver := inverse(curvature)) @ descent
+    for _ in range(2 * (len(start) > 1 and damping < 1e-8)):  # redundant inputs leave only four digits the first time
+        change = change - solver @ (gains.T @ (motion[:, 0] + gains @ (start + change)))
     action = (start + change).clamp(low, high)
     if len(start) == 1:
         return action

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..systems import Model
+from ..systems import Backend, Model, System
 from ..systems.interval import Interval
-from ..systems.model import Record
+from ..systems.model import Record, StateFunction
 from ..systems.structure import Structure
 from .clearance import Margins, judge
 from .kernels import FAILED, FOR_HORIZON
@@ -36,8 +37,16 @@ class FollowEncounter:
     """The formula that takes an encounter one piece further. Margins that are crossed already do not count."""
 
     structure: Structure
+    symmetric: bool
+
+    @staticmethod
+    def of(pair: System) -> "FollowEncounter":
+        backend = pair.backend()
+        return FollowEncounter(pair.structure, backend.once(_is_symmetric, lambda: _is_symmetric(backend)))
 
     def __call__(self, model: Model, row: Tensor) -> Tensor:
+        if not self.symmetric:
+            model = replace(model, branches=partial(_in_both_orders, model.branches))
         now = Encounter.unpack(row, self._shapes(model))
         present = Margins.over(
             model, Interval(now.present, now.present), room_at(now.present, now.magnitudes)
@@ -55,3 +64,14 @@ class FollowEncounter:
 
     def _shapes(self, model: Model) -> list[tuple[int, ...]]:
         return [*[()] * 4, (model.m,), *[(model.n,)] * 3, (sum(map(math.prod, Course.shapes(model))),)]
+
+
+def _in_both_orders(margins: StateFunction, x: Tensor) -> Tensor:
+    return torch.cat([margins(x), margins(x.roll(len(x) // 2))])
+
+
+def _is_symmetric(backend: Backend) -> bool:
+    def difference(model: Model, x: Tensor) -> Tensor:
+        return _in_both_orders(model.h0, x).reshape(2, -1).diff(dim=0)[0]
+
+    return bool(backend.facts(difference, backend.model.n).vanishes.all())

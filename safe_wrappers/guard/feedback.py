@@ -11,14 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Flags, Floats
+from .._arrays import Floats
 from ..systems import Backend, Model
 from ..systems.structure import Structure
 from .linear import controllable
 
 DOUBLINGS = 10  # of the steps whose responses are summed one by one; later ones are bounded by those
+STRIDE = 5  # steps
 THRIFT = 3.0  # how much more a share of the plan's authority counts than the same share of the tube's width
 LEAST_PUSH = 0.03  # share of the authority that a gain is designed to withstand, so that it is not needlessly sharp
+SMALL_GRAPH = 2500  # operations in the second derivatives
 UNBOUNDED = 1e100
 
 
@@ -37,6 +39,7 @@ class Feedback:
         total_in_horizon: The same over the horizon.
         newton: (t + m, t), from a rate to the offset from the nearest equilibrium.
         units: (t,), typical sizes, by which the inputs are matched to B where their effect varies. Otherwise None.
+        is_small: Whether the model is small enough for its second derivatives to be bounded too.
         lasts: Whether errors stay bounded for ever.
         reserve: The largest share of an input's range that the pushes take up.
     """
@@ -53,6 +56,7 @@ class Feedback:
     total_in_horizon: Floats
     newton: Floats
     units: Floats | None
+    is_small: bool
     lasts: bool
     reserve: float
 
@@ -70,10 +74,15 @@ class Linearised:
             np.flatnonzero(tracked).tolist(),
             bool(pushes[structure.relevant & ~tracked].any()),
         )
-        self._pushes, self._read = pushes[tracked], structure.reads.any(axis=0)[tracked]
-        t, formula = len(self._entries), partial(_slopes, entries=self._entries)
+        self._pushes, self._read = (
+            pushes[tracked],
+            structure.reads.any(axis=0)[tracked] | ~structure.reads[:, tracked].any(),
+        )
+        t, formula = len(self._entries), partial(slopes, entries=self._entries)
         self._slopes = np.nan_to_num(backend.sample(formula, point[None]), posinf=0, neginf=0).reshape(t, -1)
-        varies: Flags = backend.facts(formula, len(point)).reads.any(axis=1).reshape(t, -1)
+        facts = backend.facts(formula, len(point))
+        varies = facts.reads.any(axis=1).reshape(t, -1)
+        self._is_small = bool(model.disturbance) and facts.size * (t + model.m) <= SMALL_GRAPH
         self._matches = bool(varies[:, t:].any()) and not model.choices
 
         low, high = np.split(backend.sample(Model.limits, point[None, : model.n])[0], 2)
@@ -94,6 +103,9 @@ class Linearised:
             self._basis = controllable(*self._scaled(), t)
             if self._basis.shape[1] < t:  # as for a car, whose linear model at one heading misleads at the others
                 self._slopes[varies & ~structure.pushed[tracked, None]] = 0.0
+        # A tube that is narrow beside what full action does in a few steps is not worth narrowing further.
+        powers = (np.linalg.matrix_power(self._A, power) for power in range(max(STRIDE, t)))
+        self._stride = sum(np.abs(power @ self._B) @ self._spare for power in powers) + 1e-9 * self._units
         self._spread = np.abs(integral(np.where(np.eye(t) > 0, A, np.abs(A))))
 
     def passive(self) -> Feedback | None:
@@ -139,10 +151,10 @@ class Linearised:
         shares = used[self._spare > 0] / self._spare[self._spare > 0]
         if not shares.max() < 1:
             return float(1e6 + np.log(shares.max()) * 10)
-        return float(np.log((widths / self._units)[self._read] + 1e-9).mean() - THRIFT * np.log(1 - shares).mean())
+        return float(np.log((widths + self._stride)[self._read]).mean() - THRIFT * np.log(1 - shares).mean())
 
     def _push(self, gain: Floats) -> Floats:
-        return np.array(self._pushes + np.abs(self._B) @ np.where(gain.any(axis=1), self._rounding, 0.0))
+        return np.array(self._pushes + np.abs(self._B) @ np.where(gain.any(), self._rounding, 0.0))
 
     def _responses(self, gain: Floats) -> tuple[Floats, Floats]:
         """The sizes of the first responses, and the power of the closed loop that comes next."""
@@ -159,13 +171,22 @@ class Linearised:
             peak, total = np.maximum(peak, _capped(peak @ np.abs(power))), _capped(total + total @ np.abs(power))
             in_horizon, power = total if 2**doubling < self._horizon else in_horizon, _capped(power @ power)
         lasts = not (self._drifts or power.any() or total.max() > 1e9 * responses.sum(axis=0).max())
-        scales = np.r_[self._units, self._spare * gain.any(axis=1)]
+        scales = np.r_[self._units, self._spare * gain.any()]
         newton = scales[:, None] * np.linalg.pinv(self._slopes * scales / self._units[:, None], 1e-10) / self._units
-        push, rounding = self._push(gain), np.where(gain.any(axis=1), self._rounding, 0.0)
+        push, rounding = self._push(gain), np.where(gain.any(), self._rounding, 0.0)
         reserve = (in_horizon[len(push) :] @ push / (self._spare + 1e-300)).max()
         return Feedback(
             *(self._entries, self._slopes, gain, self._spread, self._A + self._B @ gain, rounding, push),
-            *(peak, total, in_horizon, newton, self._units if self._matches else None, lasts, float(reserve)),
+            *(
+                peak,
+                total,
+                in_horizon,
+                newton,
+                self._units if self._matches else None,
+                self._is_small,
+                lasts,
+                float(reserve),
+            ),
         )
 
 
@@ -173,7 +194,8 @@ def _capped(values: Floats) -> Floats:
     return np.nan_to_num(values, nan=UNBOUNDED).clip(-UNBOUNDED, UNBOUNDED)
 
 
-def _slopes(model: Model, row: Tensor, entries: list[int]) -> Tensor:
+def slopes(model: Model, row: Tensor, entries: list[int]) -> Tensor:
+    """[A B] at a state and an action, flat."""
     directions = torch.eye(len(row))[:, [*entries, *range(model.n, len(row))]]
     return model.derivative(model.change_at, row, directions)[entries].reshape(-1)
 

@@ -20,7 +20,7 @@ from .kernels import FAILED, FOR_EVER, FOR_HORIZON, HEADER, PAUSED
 from .path import Course, Progress, next_arc
 from .rounding import ROUNDING, room_at
 from .terminal import TerminalSets
-from .tube import Tracking, Tube
+from .tube import Tracking, Tube, matching_at
 
 STILL = 1e-12  # travel in one step, relative to an entry's magnitude, that is mere rounding
 SLOW_STEPS = 64  # between looks for a terminal set, for a plan that is slow to stop
@@ -95,11 +95,15 @@ class FollowPlan:
         plan, feedback = Plan.unpack(row, self.shapes(model)), self.terminal.feedback
         now = Progress(plan.elapsed, plan.piece, plan.state, Course.unpack(plan.course, Course.shapes(model)))
         tube, room = Tube.unpack(plan.tube, Tube.shapes(feedback)), room_at(plan.state, plan.magnitudes)
+        if feedback:
+            matching = matching_at(model, feedback, plan.state, plan.action)
+            tube = tube.changed(matching=torch.where(plan.elapsed == 0, matching, tube.matching))
         u, feasible = self._action(model, plan, tube)
         arc, offsets = next_arc(model, self.structure, now, u, plan.magnitudes), None
         if feedback:
-            tracking = Tracking(model, feedback, plan.state, u)
-            remainder, _, errors, bounded = tracking.enclose(arc.box, u, tube.errors, tube.remainder)
+            tracking = Tracking(model, feedback, tube.matching)
+            ends, nothing = (tube.errors, tube.grown(feedback).errors), torch.zeros_like(tube.remainder)
+            remainder, errors, bounded = tracking.enclose(arc.box, u, lambda _: ends, tube.remainder, nothing)
             offsets = tracking.offsets(errors, plan.steps + 1)
             arc = arc.needing(bounded)
         judged = judge(
@@ -143,7 +147,7 @@ class FollowPlan:
         x, starts, settings = plan.state, plan.elapsed == 0, (plan.authority, plan.lookahead, plan.straight > 0)
         allowed, backup = Interval(model.low(x), model.high(x)), self.backup(model, x, *settings)
         if feedback := self.terminal.feedback:
-            tracking = Tracking(model, feedback, x, plan.action)
+            tracking = Tracking(model, feedback, tube.matching)
             allowed = tracking.allowed(Interval.around(x, tracking.offsets(tube.errors, plan.steps)), tube.errors)
             allowed = Interval(torch.maximum(allowed.low, model.low(x)), torch.minimum(allowed.high, model.high(x)))
             if not model.choices or feedback.rounding.any():  # discrete actions are rounded with the feedback

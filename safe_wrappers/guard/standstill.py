@@ -101,7 +101,7 @@ class Standstill:
         nudge = steering.abs() @ radius
         actions = Interval.around(u, nudge)
         slopes = calculus.slopes(model.change_at, trial.beside(actions), Interval(inputs, inputs))
-        middle, spread = (slopes.low + slopes.high)[balanced] / 2, slopes.width[balanced] / 2
+        middle, spread = slopes.middle[balanced], slopes.width[balanced] / 2
         contraction = (torch.eye(len(balanced)) - middle @ steering).abs() + spread @ steering.abs()
         exists = (residual + contraction @ radius <= radius).all() & allowed.contains(actions).all()
 

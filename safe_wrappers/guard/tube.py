@@ -6,7 +6,9 @@ linear closed loop, the error after t steps is at most Σ|Φˢ|·w, where w boun
 remainder between the model and the linear one, which interval arithmetic bounds over the tube itself.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,11 +17,12 @@ from torch import Tensor
 from ..systems import Model
 from ..systems.interval import Interval
 from ..systems.model import Record, constant, finite_or
-from .feedback import Feedback
+from .feedback import Feedback, slopes
 from .linear import inverse
 
 ITERATIONS = 3
-SPARE = 1.15  # by which an estimate is raised before it is checked
+SPARE = 1.1  # by which an estimate of the remainder is raised before it is checked
+SCOPE = 1.6  # and likewise of the tube over which it is bounded
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,12 @@ class Tube(Record):
     remainder: Tensor  # the largest so far
     power: Tensor  # Φᵗ − I
     total: Tensor  # the sum of the responses' sizes so far
+    matching: Tensor  # see `matching_at`; empty where inputs always have the same effect
 
     @staticmethod
     def shapes(feedback: Feedback | None) -> list[tuple[int, ...]]:
         rows, t = feedback.total.shape if feedback else (0, 0)
-        return [(rows,), (t,), (t, t), (rows, t)]
+        return [(rows,), (t,), (t, t), (rows, t), (0 if not feedback or feedback.units is None else rows - t,) * 2]
 
     def grown(self, feedback: Feedback) -> "Tube":
         """One step later."""
@@ -42,7 +46,7 @@ class Tube(Record):
         power = torch.where(linked[: len(eye)], self.power + eye, 0.0)
         total = torch.where(linked, self.total + torch.cat([power, constant(feedback.gain) @ power]).abs(), 0.0)
         errors = total @ (constant(feedback.push) + constant(feedback.spread) @ self.remainder)
-        return Tube(errors, self.remainder, constant(feedback.closed) @ power - eye, total)
+        return self.changed(errors=errors, power=constant(feedback.closed) @ power - eye, total=total)
 
     def total_to_come(self, feedback: Feedback) -> Tensor:
         """At the end of time or, for a feedback that does not last, one horizon later."""
@@ -54,24 +58,30 @@ class Tube(Record):
         )
 
 
-class Tracking:
-    """The feedback at work in one step, from the state and action that are planned for its start."""
+def matching_at(model: Model, feedback: Feedback, x: Tensor, u: Tensor) -> Tensor:
+    """From a command to the change of action that has the effect which the linear model expects of it."""
+    if feedback.units is None:
+        return torch.zeros(0, 0)
+    inputs, units = torch.eye(model.n + model.m)[:, model.n :], constant(feedback.units)[:, None]
+    actual = model.derivative(model.change_at, torch.cat([x, u]), inputs)[feedback.entries] / units
+    expected = constant(feedback.slopes[:, -model.m :]) / units
+    ridge = torch.diag(1e-3 * (expected**2).sum(dim=0) + 1e-100)
+    return finite_or(inverse(actual.T @ actual + ridge) @ (actual.T @ expected + ridge), 0.0)
 
-    def __init__(self, model: Model, feedback: Feedback, x: Tensor, u: Tensor) -> None:
+
+class Tracking:
+    """The feedback at work in one step."""
+
+    def __init__(self, model: Model, feedback: Feedback, matching: Tensor) -> None:
         self._model, self._feedback, self._t = model, feedback, len(feedback.entries)
         self._place, self._rounding = torch.eye(model.n)[:, feedback.entries], constant(feedback.rounding)
-        self.matching = torch.eye(model.m)
-        """From a command to the change of action that has the effect which the linear model expects of it."""
-        if feedback.units is not None:
-            inputs, units = torch.eye(model.n + model.m)[:, model.n :], constant(feedback.units)[:, None]
-            actual = model.derivative(model.change_at, torch.cat([x, u]), inputs)[feedback.entries] / units
-            expected = constant(feedback.slopes[:, self._t :]) / units
-            ridge = torch.diag(1e-3 * (expected**2).sum(dim=0) + 1e-100)
-            self.matching = finite_or(inverse(actual.T @ actual + ridge) @ (actual.T @ expected + ridge), 0.0)
+        self._matching = matching if len(matching) else torch.eye(model.m)
+        self.directions = torch.block_diag(self._place, self._matching)
+        """From errors and commands to changes of the state and the action."""
 
     def allowed(self, box: Interval, errors: Tensor) -> Interval:
         """The planned actions that leave the feedback its reserve, wherever in the box the system is."""
-        return self._model.allowed(box).widened(self._rounding - self.matching.abs() @ errors[self._t :])
+        return self._model.allowed(box).widened(self._rounding - self._matching.abs() @ errors[self._t :])
 
     def offsets(self, errors: Tensor, steps: Tensor) -> Tensor:
         """For every state entry. Those that are not tracked neither move nor feed anything, so their pushes add up."""
@@ -80,53 +90,62 @@ class Tracking:
         return self._place @ errors[: self._t] + steps * constant(pushes)
 
     def enclose(
-        self, box: Interval, u: Tensor, errors: Tensor, least: Tensor, response: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        self, box: Interval, u: Tensor, errors: Callable[[Tensor], tuple[Tensor, Tensor]], least: Tensor, known: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Bound the remainder over a tube that depends on it, by iterating to a bound and then checking that.
 
         Args:
             box: Contains the plan.
-            errors: At the start of a step, before the remainder's own part.
-            least: A remainder to start from: one that is known to act besides, or the largest so far.
-            response: How the errors at the start of a step grow with what a step adds, if that part is to be added.
+            errors: From a remainder to the errors at the start of a step, and at its end.
+            least: The largest remainder so far.
+            known: A part of it that does not come from the errors.
 
         Returns:
-            The remainder, the errors at the start of a step and at any time in it, and whether all that is proved.
+            The remainder, the errors at any time in the step, and whether they are proved.
         """
-        model, feedback, t = self._model, self._feedback, self._t
-        linear, spread = constant(feedback.slopes), constant(feedback.spread)
-        directions = torch.block_diag(self._place, self.matching)
+        model, entries, directions = self._model, self._feedback.entries, self.directions
+        linear, planned = constant(self._feedback.slopes), box.beside(Interval(u, u))
 
-        def errors_with(remainder: Tensor) -> tuple[Tensor, Tensor]:
-            start = errors if response is None else errors + response @ (spread @ remainder)
-            commands = start[t:] + self._rounding
-            drift = spread @ (linear.abs() @ torch.cat([start[:t], commands]) + remainder)
-            pushes = torch.tensor(model.disturbance)[feedback.entries] if model.disturbance else 0.0
-            return start, torch.cat([start[:t] + drift + pushes, commands])
-
-        def needed(deviation: Tensor, remainder: Tensor) -> Tensor:
-            own = deviation @ errors_with(remainder)[1]
-            return torch.maximum(least, own) if response is None else least + own
+        def during(remainder: Tensor) -> Tensor:
+            return self._during(*errors(remainder), remainder)
 
         def settled(deviation: Tensor, remainder: Tensor) -> Tensor:
             for _ in range(ITERATIONS):
-                remainder = needed(deviation, remainder)
+                remainder = torch.maximum(least, known + SPARE * deviation @ during(remainder))
             return remainder
 
-        slopes = model.derivative(model.change_at, torch.cat([(box.low + box.high) / 2, u]), directions)
-        estimate = settled(finite_or(slopes[feedback.entries] - linear, 0.0).abs(), least)
-        scope = SPARE**3 * errors_with(estimate)[1] + 1e-9 * torch.cat([box.size[feedback.entries], u.abs()]) + 1e-30
-        region = box.beside(Interval(u, u)).widened(directions.abs() @ scope)
-        bounds = model.calculus.slopes(model.change_at, region, Interval(directions, directions))[feedback.entries]
-        deviation = (bounds + -linear).size
+        middle = model.derivative(model.change_at, planned.middle, directions)[entries]
+        estimate = settled(finite_or(middle - linear, 0.0).abs(), torch.maximum(least, known))
+        scope = SCOPE * during(estimate) + 1e-9 * torch.cat([box.size[entries], u.abs()]) + 1e-30
+        deviation = (self._slopes(planned.widened(directions.abs() @ scope), middle) + -linear).size
         remainder = settled(deviation, estimate)
-        remainder = least + SPARE * (remainder - least) if response is not None else _raised(remainder, least)
-        start, during = errors_with(remainder)
-        return remainder, start, during, (needed(deviation, remainder) <= remainder).all() & (during <= scope).all()
+        widths = during(remainder)
+        return remainder, widths, (known + deviation @ widths <= remainder).all() & (widths <= scope).all()
 
+    def _during(self, start: Tensor, end: Tensor, remainder: Tensor) -> Tensor:
+        """The lesser of two bounds: the start and all that can be added to it, or the ends and the bow between."""
+        feedback, t, dt = self._feedback, self._t, self._model.dt
+        sizes, spread = constant(feedback.slopes).abs(), constant(feedback.spread)
+        commands = start[t:] + self._rounding
+        rates = sizes @ torch.cat([start[:t], commands])
+        bow = dt**2 / 8 * sizes[:, :t] @ (rates + spread @ (sizes[:, :t] @ rates))
+        linear = torch.minimum(
+            start[:t] + spread @ rates + constant(feedback.push), torch.maximum(start, end)[:t] + bow
+        )
+        return torch.cat([linear + spread @ remainder, commands])
 
-def _raised(remainder: Tensor, least: Tensor) -> Tensor:
-    return torch.where(remainder > least, SPARE * remainder, remainder)
+    def _slopes(self, region: Interval, middle: Tensor) -> Interval:
+        """Of the model, over a region. Where its terms cancel, the mean-value form is far tighter than the natural."""
+        model, entries, directions = self._model, self._feedback.entries, self.directions
+        natural = model.calculus.slopes(model.change_at, region, Interval(directions, directions))[entries]
+        if not self._feedback.is_small:
+            return natural
+        varied = [*entries, *range(model.n, model.n + model.m)]
+        axes = torch.diag(region.width / 2)[:, varied]
+        changes = model.calculus.slopes(partial(slopes, model, entries=entries), region, Interval(axes, axes))
+        radius = changes.size.sum(dim=1).reshape(natural.low.shape) @ directions[varied].abs()
+        centred = Interval.around(middle, radius)
+        return centred.where((centred.width < natural.width) & (natural.width < torch.inf), natural)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,16 +167,19 @@ class InvariantSet:
     ) -> tuple[Interval, Tensor, Tensor]:
         """The equilibrium, how far from it the system can ever be, and whether that is proved."""
         feedback, entries = self.feedback, self.feedback.entries
-        centre, matching = torch.cat([x, u]), Tracking(model, feedback, x, u).matching
-        directions = torch.block_diag(torch.eye(model.n)[:, entries], matching)
+        centre, tracking = torch.cat([x, u]), Tracking(model, feedback, matching_at(model, feedback, x, u))
         for _ in range(3):
-            centre = centre - directions @ (constant(feedback.newton) @ model.change_at(centre)[entries])
+            centre = centre - tracking.directions @ (constant(feedback.newton) @ model.change_at(centre)[entries])
         (z, v), residual = centre.split([model.n, model.m]), model.change_at(centre)[entries].abs()
 
-        tracking, total = Tracking(model, feedback, z, v), tube.total_to_come(feedback)
+        total = tube.total_to_come(feedback)
         first = constant(feedback.peak) @ (x - z)[entries].abs() + total @ constant(feedback.push)
+
+        def errors(remainder: Tensor) -> tuple[Tensor, Tensor]:
+            return (first + total @ (constant(feedback.spread) @ remainder),) * 2
+
         point = Interval(z, z)
-        _, start, during, proved = tracking.enclose(point, v, first, residual + tube.remainder, total)
+        remainder, during, proved = tracking.enclose(point, v, errors, tube.remainder, residual)
         radius = tracking.offsets(during, steps + self.horizon)
-        within = tracking.allowed(point.widened(radius), start).contains(Interval(v, v)).all()
+        within = tracking.allowed(point.widened(radius), errors(remainder)[0]).contains(Interval(v, v)).all()
         return point, radius, proved & within

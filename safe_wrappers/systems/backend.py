@@ -126,9 +126,9 @@ class Backend(ABC):
     def refresh(self) -> bool:
         """Take in changes to the model's tensors. False means that the backend must be built anew."""
 
-    @abstractmethod
-    def has_tensors(self) -> bool:
-        """Whether the model may hold a tensor, and so may change."""
+    def fingerprint(self) -> bytes:
+        """Changes with the values of the tensors in the model's graph."""
+        return b""
 
     @abstractmethod
     def is_trainable(self) -> bool:

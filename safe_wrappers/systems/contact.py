@@ -1,5 +1,6 @@
 """Finding, from the margin between two agents, where an agent is and how far the margin reaches."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Floats, Ints
+from .._arrays import Flags, Floats, Ints
+from .interval import Interval
 from .model import Model
-from .structure import probe_states
 from .system import System
 
-SPARE = 1.05  # for corners that lie between the directions tried
+SIZES = 8.0 ** np.arange(-4, 9)  # at which the first cells meet
+PRECISION, SPARE, MAX_CELLS = 1.02, 1.05, 200_000
 MAX_STRETCH = 4.0
 
 
@@ -46,57 +48,80 @@ class ContactProbe:
             if not 0 < reach < math.inf:
                 raise ValueError(f"reach must be a positive, finite distance, but is {reach}.")
             self._given = Contact(tuple(indices.tolist()), float(reach))
-        self._pair, self._states = pair, probe_states(2 * n, 6)
-        self._fingerprint: bytes | None = None
+        self._pair = pair
+        self._fingerprint: object = None
         self._contact = Contact()
 
     def contact(self) -> Contact:
         backend = self._pair.backend()
-        if self._fingerprint is None or backend.has_tensors():
-            fingerprint = self._margins(self._states)[0].tobytes()
-            if fingerprint != self._fingerprint:
-                self._contact, self._fingerprint = self._measure(), fingerprint
+        if (fingerprint := (backend, backend.fingerprint())) != self._fingerprint:
+            self._contact, self._fingerprint = self._measure(), fingerprint
         return self._contact
 
     def _measure(self) -> Contact:
-        n, given = self._pair.state_dim // 2, self._given
+        n, given, backend = self._pair.state_dim // 2, self._given, self._pair.backend()
         reads = self._pair.structure.reads.max(axis=0)
         position = np.flatnonzero(reads[:n] | reads[n:])
-        if len(position) > 3 or not self._depends_on_the_offset_alone():
+        if len(position) > 3 or not backend.once(_shifted, lambda: backend.facts(_shifted, 3 * n)).vanishes.all():
             return given or Contact()
-
-        coarse = 1.25 ** np.arange(-70.0, 71)
-        roughly, _ = self._scan(position, 32, coarse)
-        if roughly in (0.0, coarse[-1]):  # never unsafe, or unsafe far away, as with a tether
+        furthest, surely = self._extent(position)
+        if given and set(given.position) == set(position.tolist()) and given.reach < surely:
+            raise ValueError(f"reach is {given.reach}, but the pair's margin is negative at {surely:.6g}. Raise it.")
+        if given or not 0 < furthest < math.inf:  # never unsafe, or unsafe far away, as with a tether
             return given or Contact()
-        furthest, _ = self._scan(position, 256 * len(position), roughly * 1.02 ** np.arange(-1.0, 48))
-        if furthest > 2.5 * roughly:  # a needle, which may reach further still
-            return given or Contact()
-        if given and set(given.position) == set(position.tolist()) and given.reach < furthest:
-            raise ValueError(f"reach is {given.reach}, but the pair's margin is negative at {furthest:.3g}. Raise it.")
-        reach = furthest * 1.02 * SPARE
-        _, stretch = self._scan(position, 32, reach * 2.0 ** np.arange(1.0, 6), reach)
-        return given or Contact(tuple(position.tolist()), reach, min(max(stretch, 1.0), MAX_STRETCH))
+        reach = SPARE * furthest
+        return Contact(tuple(position.tolist()), reach, min(max(self._stretch(position, reach), 1.0), MAX_STRETCH))
 
-    def _depends_on_the_offset_alone(self) -> bool:
-        shift = np.tile(np.linspace(0.7, 1.9, self._pair.state_dim // 2), 2)
-        return np.allclose(self._margins(self._states)[0], self._margins(self._states + shift)[0], 1e-8, 1e-12)
+    def _extent(self, position: Ints) -> tuple[float, float]:
+        """A distance beyond which the margins are proved positive, and one at which they are seen not to be.
 
-    def _scan(self, position: Ints, directions: int, radii: Floats, reach: float = 0.0) -> tuple[float, float]:
-        """The furthest radius that is not safe, and the most that the true gap exceeds margin over slope."""
-        angles = np.linspace(0, 2 * math.pi, directions, endpoint=False)
-        units = np.random.default_rng(0).normal(size=(directions, len(position)))
-        units = np.column_stack([np.cos(angles), np.sin(angles)]) if len(position) == 2 else units
+        Cells cover every offset. Those that are not proved clear, and may reach further than is seen, are cut up.
+        """
+        axes, n = len(position), self._pair.state_dim
+        bound = self._pair.backend().routine(_lower_bounds, 2 * n)
+        edges = np.r_[-np.inf, -(SIZES[::-1]), SIZES, np.inf]
+        cells = np.array(list(itertools.product(itertools.pairwise(edges), repeat=axes))).transpose(0, 2, 1)
+        halves, surely, furthest = np.array(list(itertools.product((False, True), repeat=axes))), 0.0, 0.0
+
+        def is_clear(low: Floats, high: Floats) -> Flags:
+            table = np.zeros((len(low), 2, n))
+            table[:, 0, position], table[:, 1, position] = low, high
+            return np.array((bound(table.reshape(len(low), 2 * n)) > 0).all(axis=1))
+
+        while len(cells := cells[~is_clear(cells[:, 0], cells[:, 1])]):
+            reaches = np.linalg.norm(np.abs(cells).max(axis=1), axis=1)
+            if len(cells) > MAX_CELLS or reaches.max() in (math.inf, 0.0):
+                return max(furthest, reaches.max()), surely
+            middles = cells.mean(axis=1)
+            surely = np.linalg.norm(middles[~is_clear(middles, middles)], axis=1).max(initial=surely)
+            settled = (reaches <= PRECISION * surely) | (np.ptp(cells, axis=1).max(axis=1) <= 1e-3 * reaches + 1e-12)
+            furthest = reaches[settled].max(initial=furthest)
+            (low, high), middles = cells[~settled, None].transpose(2, 0, 1, 3), middles[~settled, None]
+            cells = np.stack([np.where(halves, middles, low), np.where(halves, high, middles)], axis=2)
+            cells = cells.reshape(-1, 2, axes)
+        return furthest, surely
+
+    def _stretch(self, position: Ints, reach: float) -> float:
+        """The most that the true gap exceeds margin over slope, in some samples. It only chooses which rows to build."""
+        units = np.random.default_rng(0).normal(size=(32, len(position)))
         units = np.vstack([units, np.eye(len(position)), -np.eye(len(position))])
-        states = np.zeros((len(radii), len(units), self._pair.state_dim))
+        radii, n = reach * 2.0 ** np.arange(1.0, 6), self._pair.state_dim
+        states = np.zeros((len(radii), len(units), n))
         states[..., position] = radii[:, None, None] * units / np.linalg.norm(units, axis=1, keepdims=True)
-        margins, slopes = (v.reshape(len(radii), -1) for v in self._margins(states.reshape(-1, states.shape[-1])))
+        results = self._pair.backend().routine(_margins_and_slopes, n)(states.reshape(-1, n))
+        margins, slopes = (part.reshape(len(radii), -1) for part in np.split(results, 2, axis=1))
         with np.errstate(all="ignore"):
-            stretch = np.nan_to_num((radii[:, None] - reach) * slopes / margins).max()
-        return float(radii[~(margins > 0).all(axis=1)].max(initial=0.0)), float(stretch)
+            return float(np.nan_to_num((radii[:, None] - reach) * slopes / margins).max())
 
-    def _margins(self, states: Floats) -> list[Floats]:
-        return np.split(self._pair.backend().routine(_margins_and_slopes, states.shape[1])(states), 2, axis=1)
+
+def _shifted(model: Model, row: Tensor) -> Tensor:
+    """What moving both agents alike does to their margins."""
+    x, shift = row.split([model.n, model.n // 2])
+    return model.h0(x + shift.repeat(2)) - model.h0(x)
+
+
+def _lower_bounds(model: Model, row: Tensor) -> Tensor:
+    return model.calculus.bounds(model.branches, Interval(*row.chunk(2))).low
 
 
 def _margins_and_slopes(model: Model, x: Tensor) -> Tensor:

@@ -27,13 +27,12 @@ class Estimates:
         return rates.T
 
     def bounds(self, function: StateFunction, box: Interval) -> Interval:
-        middle = (box.low + box.high) / 2
-        changes = finite_or(self.derivative(function, middle, torch.diag(box.width / 2)), 0.0)
-        return Interval.around(function(middle), changes.abs().sum(dim=1))
+        changes = finite_or(self.derivative(function, box.middle, torch.diag(box.width / 2)), 0.0)
+        return Interval.around(function(box.middle), changes.abs().sum(dim=1))
 
     def slopes(self, function: StateFunction, box: Interval, directions: Interval) -> Interval:
-        jacobian = finite_or(self.derivative(function, (box.low + box.high) / 2, torch.eye(len(box.low))), 0.0)
-        return Interval.around(jacobian @ (directions.low + directions.high) / 2, jacobian.abs() @ directions.width / 2)
+        jacobian = finite_or(self.derivative(function, box.middle, torch.eye(len(box.low))), 0.0)
+        return Interval.around(jacobian @ directions.middle, jacobian.abs() @ directions.width / 2)
 
     def when(self, flags: Tensor, values: Tensor) -> Tensor:
         return torch.where(flags, values, 0.0)
@@ -62,15 +61,12 @@ class TorchBackend(Backend):
 
     def facts(self, formula: Formula, entries: int) -> Facts:
         count = self.sample(formula, np.resize(self.example.numpy(), (1, entries))).shape[1]
-        return Facts(np.ones((count, entries), bool), np.ones(count, bool), np.zeros(count, bool))
+        return Facts(np.ones((count, entries), bool), np.ones(count, bool), np.zeros(count, bool), np.inf)
 
     def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine:
         return _TorchRoutine(self, formula, entries, repeats)
 
     def refresh(self) -> bool:
-        return True
-
-    def has_tensors(self) -> bool:
         return True
 
     def is_trainable(self) -> bool:

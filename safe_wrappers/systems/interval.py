@@ -27,6 +27,10 @@ class Interval:
         return torch.maximum(-self.low, self.high)
 
     @property
+    def middle(self) -> Tensor:
+        return (self.low + self.high) / 2
+
+    @property
     def width(self) -> Tensor:
         return self.high - self.low
 

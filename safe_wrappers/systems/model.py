@@ -25,12 +25,14 @@ class Facts(NamedTuple):
     Attributes:
         reads: (results, entries), the entries of the row that it may depend on.
         jumps: Whether it may be discontinuous.
-        vanishes: Whether it is zero everywhere.
+        vanishes: Whether it is zero everywhere. For a difference, that shows two functions to be the same.
+        size: How many operations the whole has.
     """
 
     reads: Flags
     jumps: Flags
     vanishes: Flags
+    size: float
 
 
 class Calculus(Protocol):

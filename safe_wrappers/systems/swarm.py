@@ -158,10 +158,7 @@ class MultiAgentSystem:
         own, shared = self.agent.structure, self.pair.structure
         degrees = shared.degrees if self.agent.h0 is None else own.degrees + shared.degrees
         relevant = own.relevant | shared.relevant[:n] | shared.relevant[n:]
-        reads = np.vstack([own.reads, shared.reads[:, :n], shared.reads[:, n:]])
-        self.structure = replace(
-            own, degrees=degrees, order=max(own.order, shared.order), reads=reads, relevant=relevant
-        )
+        self.structure = replace(own, degrees=degrees, order=max(own.order, shared.order), relevant=relevant)
         self._probe = ContactProbe(self.pair, **self._options)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -201,7 +198,10 @@ def _check_count(count: object, contact: Contact | None) -> None:
 
 @torch.no_grad()
 def _in_either_order(h0: PairMargin, n: int) -> Callable[[Tensor], Tensor]:
-    """The margins of two states end to end. If the order matters, as for a cone of view, both orders count."""
+    """The margins of two states end to end. If the order is seen to matter, as for a cone of view, both get rows.
+
+    The guard does not rely on what is seen: it judges both orders unless the graph shows them to be the same.
+    """
     margins, states = in_double(h0), torch.from_numpy(probe_states(2 * n, 18))
     try:
         symmetric = all(margins(x[:n], x[n:]).allclose(margins(x[n:], x[:n]), 1e-9, 0.0, True) for x in states)

@@ -44,7 +44,7 @@ class CompiledBackend(Backend):
         state, margins = traces["h0"]
         traces["branches"] = state, ca.vertcat(*(each for margin in margins.nonzeros() for each in branches(margin)))
         self.symbols = self.parameters.symbols()
-        self._has_tensors: bool = self.symbols.numel() > 0
+        self._own_values = self.parameters.values[: self.symbols.numel()]
         self.parameters.refresh()
         self._graphs = {
             name: ca.Function(name, [self.symbols, *inputs], [out]) for name, (inputs, out) in traces.items()
@@ -70,8 +70,7 @@ class CompiledBackend(Backend):
         return expected.shape[1:]
 
     def _evaluate(self, graph: Any, *tables: Floats) -> Floats:
-        values = self.parameters.values[: self.symbols.numel()]
-        return np.array(graph.map(len(tables[0]))(values, *(table.T for table in tables))).T
+        return np.array(graph.map(len(tables[0]))(self._own_values, *(table.T for table in tables))).T
 
     def trace(self, formula: Formula, entries: int) -> tuple[SX, SX]:
         tracer = Tracer(self.parameters.capture)  # a formula may have tensors of its own, such as learnable gains
@@ -102,8 +101,8 @@ class CompiledBackend(Backend):
     def refresh(self) -> bool:
         return self.parameters.refresh()
 
-    def has_tensors(self) -> bool:
-        return self._has_tensors
+    def fingerprint(self) -> bytes:
+        return self._own_values.tobytes()
 
     def is_trainable(self) -> bool:
         return bool(self.parameters.trainable())

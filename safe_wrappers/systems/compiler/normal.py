@@ -66,6 +66,7 @@ class NormalForm(Graph):
             reads=np.array(bits) == "1",
             jumps=np.array([jumps[index] for index in self.outputs]),
             vanishes=np.array([self.constant(index) == 0 for index in self.outputs]),
+            size=len(reads),
         )
 
     def _translate(self, index: int) -> int:
