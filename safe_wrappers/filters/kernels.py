@@ -156,7 +156,7 @@ def filter_step(
         if mode == GUARD:
             guarding.check(guard)
         elif mode == CERTIFY:
-            guarding.recover(guard)
+            guarding.recover(guard, settings[14])
 
         for s in range(count):
             code, share = int(codes[s]), 1.0

@@ -130,13 +130,13 @@ class SingleProgram:
         return report
 
     def _lay_out(self, mode: int, many: bool) -> Settings:
-        model, method, guarding = self._backend.model, self.method, [0] * 5
+        model, method, guarding = self._backend.model, self.method, [0] * 6
         variant: tuple[float, ...] = (0.0, 0.0)
         if mode != PROJECT:
             guard, plans = self.guarding
             decide, variant = compiled(guard, sum(guard.sizes)), guard.variants[0]
             guarding = [plans.handle(self._block if many else 1)[0], decide.address, plans.width, sum(guard.sizes)]
-            guarding.append(self._system.structure.branches)
+            guarding += [self._system.structure.branches, guard.recovery]
         size = memory_size(model.m, model.k, self._block, self.rows.width + sum(guarding[2:4]))
         self._memory = np.zeros(max(size, len(self._memory)))
         sizes = self._block, model.n, model.m, model.k, self.rows.width

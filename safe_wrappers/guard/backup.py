@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats
-from ..systems import Backend, Model, System
-from ..systems.model import finite_or, full_action
-from ..systems.structure import Structure, probe_states
+from ..systems import Model, System
+from ..systems.model import finite_or
+from ..systems.structure import Structure
 from .kernels import RESERVE
 from .linear import inverse
 from .regulator import Regulator, design_regulator
@@ -75,20 +75,6 @@ def nearest_choice(choices: tuple[tuple[float, ...], ...], target: Tensor, after
         reached = torch.where(order == place, distances, 0.0).sum()
         distances = torch.where((distances > reached) | ((distances == reached) & (order > place)), distances, math.inf)
     return (order == torch.where(distances <= distances.min(), order, len(choices) - 1).min()).double() @ table
-
-
-def effort(backend: Backend, structure: Structure) -> float:
-    """The share of full action that it takes to cancel a disturbance of the entries that inputs push."""
-    model = backend.model
-    if not model.disturbance:
-        return 0.0
-    pushes = np.median(np.nan_to_num(backend.sample(_full_push, probe_states(model.n, 6))), axis=0)
-    pushed = structure.relevant & (pushes > 0)
-    return float(np.max(np.array(model.disturbance)[pushed] / pushes[pushed], initial=0.0))
-
-
-def _full_push(model: Model, x: Tensor) -> Tensor:
-    return model.dt * model.g(x).abs() @ full_action(model, x, 1e9)
 
 
 def _lean(model: Model, x: Tensor) -> Tensor:

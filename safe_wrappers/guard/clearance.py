@@ -63,19 +63,20 @@ class Judgement:
 
 
 def judge(
-    model: Model, arc: Arc, room: Tensor, floor: Tensor, cushion: Tensor | float, tube: Tensor | None = None
+    model: Model, arc: Arc, room: Tensor, floor: Tensor, cushion: Tensor | float, tubes: tuple[Tensor, ...] = ()
 ) -> Judgement:
     """Args:
     room: How far rounding could move each state entry.
     floor: The least clearance allowed.
     cushion: A clearance that the piece must keep as well, or at least not wear down further.
-    tube: How far disturbances could.
+    tubes: How far disturbances could, at the two ends.
     """
-    start, end = (Margins.over(model, Interval(x, x), room, tube) for x in (arc.start, arc.end))
+    ends = zip((arc.start, arc.end), tubes or (None, None), strict=True)
+    start, end = (Margins.over(model, Interval(x, x), room, tube) for x, tube in ends)
     if model.calculus.proves:
-        roomy = arc.box.widened(room if tube is None else room + (1 + COMFORT) * tube)
+        roomy = arc.box.widened(room + (1 + COMFORT) * torch.maximum(*tubes) if tubes else room)
         unclear = ~(model.calculus.bounds(model.branches, roomy).low > 0)
-        lowest = _bounded(model, arc, start.values, end.values, tube)
+        lowest = _bounded(model, arc, start.values, end.values, tubes)
     else:
         unclear, lowest = torch.tensor(True), _sampled(model, arc, start.values, end.values)
 
@@ -94,10 +95,15 @@ def judge(
     return Judgement(torch.where(unclear, measured, 1.0), floor, halve, failed, start.values, end.values)
 
 
-def _bounded(model: Model, arc: Arc, start: Tensor, end: Tensor, tube: Tensor | None) -> Tensor:
-    """Two lower bounds on each branch. Within a tube they hold for every fixed offset from the path."""
-    box = arc.box if tube is None else arc.box.widened(tube)
-    rates = model.calculus.slopes(model.branches, box, arc.velocities[:, None])[:, 0]
+def _bounded(model: Model, arc: Arc, start: Tensor, end: Tensor, tubes: tuple[Tensor, ...]) -> Tensor:
+    """Two lower bounds on each branch. Within a tube they hold along every line that keeps its place in the tube."""
+    box, velocities = arc.box, arc.velocities
+    if tubes:
+        box, velocities = (
+            box.widened(torch.maximum(*tubes)),
+            velocities.widened((tubes[1] - tubes[0]).abs() / arc.duration),
+        )
+    rates = model.calculus.slopes(model.branches, box, velocities[:, None])[:, 0]
     fall, rise = arc.duration * (-rates.low).clamp(min=0), arc.duration * rates.high.clamp(min=0)
     meeting = ((start - end + rise) / (fall + rise)).clamp(0, 1)
     lines = torch.where(fall == 0, start, torch.where(rise == 0, end, start - meeting * fall))

@@ -128,10 +128,10 @@ def check(guarding: Guarding) -> None:
 
 
 @helper
-def recover(guarding: Guarding) -> None:
-    """Run the backup alone. The outcome is `CHANGED` where it is certified, and `LOST` elsewhere."""
+def recover(guarding: Guarding, stage: int) -> None:
+    """Run the backup alone, in `MEASURE` or `RECOVER`. The outcome is `CHANGED` where it is certified, and `LOST` elsewhere."""
     for s in range(len(guarding.plans)):
-        _begin(guarding, s, ZERO + RECOVER, ZERO - 1)
-    _search(guarding, ZERO + RECOVER)
+        _begin(guarding, s, stage, ZERO - 1)
+    _search(guarding, stage)
     for s in range(len(guarding.plans)):
         guarding.searches[s, STAGE] = CHANGED if guarding.searches[s, STAGE] == BLEND else LOST

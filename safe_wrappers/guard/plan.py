@@ -99,12 +99,14 @@ class FollowPlan:
             matching = matching_at(model, feedback, plan.state, plan.action)
             tube = tube.changed(matching=torch.where(plan.elapsed == 0, matching, tube.matching))
         u, feasible = self._action(model, plan, tube)
-        arc, offsets = next_arc(model, self.structure, now, u, plan.magnitudes), None
+        arc, offsets = next_arc(model, self.structure, now, u, plan.magnitudes), tuple[Tensor, ...]()
         if feedback:
             tracking = Tracking(model, feedback, tube.matching)
             ends, nothing = (tube.errors, tube.grown(feedback).errors), torch.zeros_like(tube.remainder)
-            remainder, errors, bounded = tracking.enclose(arc.box, u, lambda _: ends, tube.remainder, nothing)
-            offsets = tracking.offsets(errors, plan.steps + 1)
+            remainder, slack, bounded = tracking.enclose(arc.box, u, lambda _: ends, tube.remainder, nothing)
+            shares = plan.elapsed, plan.elapsed + plan.piece
+            lines = ((ends[0] + share * (ends[1] - ends[0]))[: len(slack)] + slack for share in shares)
+            offsets = tuple(tracking.offsets(line, plan.steps + s) for line, s in zip(lines, shares, strict=True))
             arc = arc.needing(bounded)
         judged = judge(
             model, arc, room, plan.floor, torch.where(plan.steps < plan.hold, plan.cushion, -math.inf), offsets

@@ -105,6 +105,11 @@ class Guard:
         return Guard(model.n, model.m, model.k, shapes, variants, model.choices, follow.horizon, disturbed, retreats)
 
     @property
+    def recovery(self) -> int:
+        """The stage that decides whether a state is recoverable. A disturbed one needs ground to lose and win back."""
+        return MEASURE if self.disturbed else RECOVER
+
+    @property
     def shapes(self) -> list[list[tuple[int, ...]]]:
         """Of the three records in a row."""
         n, m, k = (self.n,), (self.m,), (self.k,)
@@ -130,7 +135,7 @@ class Guard:
 
     def _stages(self, given: Given) -> dict[int, "_Stage"]:
         hold = partial(_Hold, self, given)
-        stages: dict[int, _Stage] = {PROPOSE: _Propose(self, given, MEASURE if self.disturbed else RECOVER, 1.0)}
+        stages: dict[int, _Stage] = {PROPOSE: _Propose(self, given, self.recovery, 1.0)}
         if self.disturbed:  # the backup only stops, so ground that a steady push has taken must be won back
             stages[MEASURE] = _Recover(self, given, WIN_BACK, floor=1.0, authorities=(RESERVE,))
             stages[WIN_BACK] = hold(WIN_BACK_AT_ALL, LONGEST_RETREAT, RESERVE, floor=1.0, found=CHANGED)

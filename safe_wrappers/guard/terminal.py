@@ -11,7 +11,6 @@ from .._arrays import Floats
 from ..systems import Backend, Model, System
 from ..systems.interval import Interval
 from ..systems.structure import Structure
-from .backup import effort
 from .clearance import Margins
 from .feedback import Feedback, Linearised
 from .regulator import find_equilibrium
@@ -71,10 +70,10 @@ def _design(system: System, backend: Backend, structure: Structure) -> TerminalS
     model, horizon = backend.model, system.horizon_steps
     if model.disturbance and np.array(model.disturbance)[structure.relevant].any():
         feedback = Linearised(backend, structure, _reference(system, structure), horizon).active()
-        if feedback.reserve >= 1 or effort(backend, structure) >= 1:
+        if feedback.reserve >= 1:
             warnings.warn(
                 f"The inputs cannot resist disturbance={list(model.disturbance)}: cancelling it takes "
-                f"{max(feedback.reserve, effort(backend, structure)):.0%} of their range, so few states can be "
+                f"{feedback.reserve:.0%} of their range, so few states can be "
                 "certified, or none. It bounds the error of one step: check its size, or widen the action bounds.",
                 stacklevel=2,
             )

@@ -101,13 +101,15 @@ class Tracking:
             known: A part of it that does not come from the errors.
 
         Returns:
-            The remainder, the errors at any time in the step, and whether they are proved.
+            The remainder, the `_slack` that it gives, and whether they are proved.
         """
         model, entries, directions = self._model, self._feedback.entries, self.directions
         linear, planned = constant(self._feedback.slopes), box.beside(Interval(u, u))
 
         def during(remainder: Tensor) -> Tensor:
-            return self._during(*errors(remainder), remainder)
+            start, end = errors(remainder)
+            states = torch.maximum(start, end)[: self._t] + self._slack(start, end, remainder)
+            return torch.cat([states, start[self._t :] + self._rounding])
 
         def settled(deviation: Tensor, remainder: Tensor) -> Tensor:
             for _ in range(ITERATIONS):
@@ -120,19 +122,18 @@ class Tracking:
         deviation = (self._slopes(planned.widened(directions.abs() @ scope), middle) + -linear).size
         remainder = settled(deviation, estimate)
         widths = during(remainder)
-        return remainder, widths, (known + deviation @ widths <= remainder).all() & (widths <= scope).all()
+        proved = (known + deviation @ widths <= remainder).all() & (widths <= scope).all()
+        return remainder, self._slack(*errors(remainder), remainder), proved
 
-    def _during(self, start: Tensor, end: Tensor, remainder: Tensor) -> Tensor:
-        """The lesser of two bounds: the start and all that can be added to it, or the ends and the bow between."""
+    def _slack(self, start: Tensor, end: Tensor, remainder: Tensor) -> Tensor:
+        """How far the errors can exceed the line between their bounds at the two ends of a step."""
         feedback, t, dt = self._feedback, self._t, self._model.dt
         sizes, spread = constant(feedback.slopes).abs(), constant(feedback.spread)
-        commands = start[t:] + self._rounding
-        rates = sizes @ torch.cat([start[:t], commands])
+        rates = sizes @ torch.cat([start[:t], start[t:] + self._rounding])
         bow = dt**2 / 8 * sizes[:, :t] @ (rates + spread @ (sizes[:, :t] @ rates))
-        linear = torch.minimum(
-            start[:t] + spread @ rates + constant(feedback.push), torch.maximum(start, end)[:t] + bow
-        )
-        return torch.cat([linear + spread @ remainder, commands])
+        # A stiff entry bows sharply, but cannot move further than its first rate would take it.
+        furthest = spread @ rates + constant(feedback.push) + (start - end)[:t].relu()
+        return torch.minimum(bow, furthest) + spread @ remainder
 
     def _slopes(self, region: Interval, middle: Tensor) -> Interval:
         """Of the model, over a region. Where its terms cancel, the mean-value form is far tighter than the natural."""
@@ -179,7 +180,7 @@ class InvariantSet:
             return (first + total @ (constant(feedback.spread) @ remainder),) * 2
 
         point = Interval(z, z)
-        remainder, during, proved = tracking.enclose(point, v, errors, tube.remainder, residual)
-        radius = tracking.offsets(during, steps + self.horizon)
+        remainder, slack, proved = tracking.enclose(point, v, errors, tube.remainder, residual)
+        radius = tracking.offsets(errors(remainder)[0][: len(slack)] + slack, steps + self.horizon)
         within = tracking.allowed(point.widened(radius), errors(remainder)[0]).contains(Interval(v, v)).all()
         return point, radius, proved & within

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._arrays import Floats
 from ..filters import DYSFilter
-from ..guard.backup import effort
+from ..guard.terminal import TerminalSets
 from ..systems import Model, System
 from .data import Transitions
 
@@ -77,6 +77,7 @@ def assess(system: System, tests: Transitions, steps: int, violations: int, weig
     differences = (after - before) / system.dt
     misses = np.nanmean(np.abs((first + last) / 2 - differences), axis=0) / (np.abs(differences).mean(axis=0) + 1e-300)
     recoverable = DYSFilter(system).certifies(tests.states[:: len(tests.states) // 200 + 1]).mean()
+    feedback = TerminalSets.of(system, system.structure).feedback
     return ModelReport(
         steps=steps,
         held_out=len(tests.states),
@@ -84,7 +85,7 @@ def assess(system: System, tests: Transitions, steps: int, violations: int, weig
         terms=int(np.count_nonzero(weights)),
         disturbance=system.disturbance.tolist(),
         rate_error=float(misses.max()),
-        effort=effort(system.backend(), system.structure),
+        effort=feedback.reserve if feedback else 0.0,
         recoverable=float(recoverable),
     )
 

@@ -102,7 +102,7 @@ class ContactProbe:
         return furthest, surely
 
     def _stretch(self, position: Ints, reach: float) -> float:
-        """The most that the true gap exceeds margin over slope, in some samples. It only chooses which rows to build."""
+        """The most that the true gap exceeds margin over slope, in some samples. It only chooses the rows."""
         units = np.random.default_rng(0).normal(size=(32, len(position)))
         units = np.vstack([units, np.eye(len(position)), -np.eye(len(position))])
         radii, n = reach * 2.0 ** np.arange(1.0, 6), self._pair.state_dim

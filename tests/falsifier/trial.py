@@ -85,7 +85,8 @@ class Trial:
         """Each round breeds half of its episodes from those of the last that came closest to a violation."""
         inside, outside = self.samples[self.certified], self.samples[~self.certified]
         if not len(inside):
-            self.report.note("frozen", "no start is certified")
+            if not self.judge.doomed(self.samples).all():
+                self.report.note("frozen", "no start is certified")
             return
         self.check_doom(inside)
         self.check_bits(inside[:count])

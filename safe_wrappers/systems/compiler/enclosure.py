@@ -14,8 +14,22 @@ from typing import TypeAlias
 import casadi as ca
 
 from .graph import WHERE
-from .normal import FRACTION, JUMPS, ONE, SUM, NormalForm
-from .ranges import ANYTHING, DERIVATIVES, VALUES, ZERO, Range, angle, either, fraction, is_false, is_true, least, most
+from .normal import FRACTION, JUMPS, ONE, SUM, TESTS, NormalForm
+from .ranges import (
+    ANYTHING,
+    DERIVATIVES,
+    VALUES,
+    ZERO,
+    Range,
+    angle,
+    either,
+    fraction,
+    is_false,
+    is_true,
+    least,
+    may_be_undefined,
+    most,
+)
 from .symbolic import SX, Untraceable
 
 Sides: TypeAlias = tuple[Range, ...]
@@ -30,9 +44,11 @@ class Enclosure:
         self._order = graph.needed(graph.outputs)
         self._sides: dict[int, Sides] = {}
         self._jumps: dict[int, SX] = {}
+        self._ranges: dict[int, Range] = {}
+        self._undefined: dict[int, SX] = {}
         for index in self._order:
             self._sides[index], self._jumps[index] = self._bound(index, self._sides, refine=True)
-        self._ranges = {index: _hull(sides) for index, sides in self._sides.items()}
+            self._ranges[index] = _hull(self._sides[index])
 
     def values(self) -> list[Range]:
         return [self._ranges[index] for index in self._graph.outputs]
@@ -72,8 +88,27 @@ class Enclosure:
             raise Untraceable(f"CasADi's operation {operation} cannot be bounded")
         sides = tuple(VALUES[operation](*case) for case in _cases(operands))
         whole = _hull(sides)
+        if operation in TESTS:  # a range covers only the values that are defined, but a test of NaN has an answer too
+            undefined = either(*map(self._may_be_undefined, self._graph.operands(index)))
+            whole = whole.unless(undefined, Range(ca.SX(0), ca.SX(1)))
         jumps = ca.logic_not(whole.low >= whole.high) if operation in JUMPS else None
         return sides if operation == ca.OP_MUL else (whole,), jumps
+
+    def _may_be_undefined(self, target: int) -> SX:
+        graph, found = self._graph, self._undefined
+        for index in graph.needed([target], lambda index: () if index in found else graph.operands(index)):
+            operation, operands = graph.nodes[index][0], graph.operands(index)
+            if index in found:
+                continue
+            if operation in TESTS or not operands:
+                found[index] = ca.SX(0)
+            elif operation == WHERE:
+                flag, yes, no = self._ranges[operands[0]], found[operands[1]], found[operands[2]]
+                found[index] = either(ca.if_else(is_false(flag), 0, yes), ca.if_else(is_true(flag), 0, no))
+            else:
+                own = may_be_undefined(operation, self._ranges[operands[0]])
+                found[index] = either(own, *(found[each] for each in operands))
+        return found[target]
 
     def _choose(self, index: int, known: dict[int, Sides], refine: bool) -> tuple[Sides, SX]:
         _, flag, *chosen = self._graph.nodes[index]
@@ -90,9 +125,9 @@ class Enclosure:
         return (yes.unless(never, no), no.unless(surely, yes)), jumps
 
     def _where_less(self, index: int, left: int, right: int) -> Range:
-        a, b = _hull(self._sides[left]), _hull(self._sides[right])
+        a, b = self._ranges[left], self._ranges[right]
         narrowed = {left: Range(a.low, least(a.high, b.high)), right: Range(most(a.low, b.low), b.high)}
-        return self._given(index, {key: new for key, new in narrowed.items() if not _hull(self._sides[key]).is_point})
+        return self._given(index, {key: new for key, new in narrowed.items() if not self._ranges[key].is_point})
 
     def _meet(self, branches: list[int], tested: int, threshold: int) -> bool:
         """Whether two branches take one value where the choice changes, as those of ELU do."""

@@ -67,7 +67,7 @@ def _wave(builder: Any, x: Any, shift: float) -> Any:
 
 def emit(builder: Any, operation: int, x: Any, y: Any = None, z: Any = None) -> Any:
     kind, operands = x.type, [x] if y is None else [x, y]
-    zero = constant(kind, 0.0)
+    zero, suffix = constant(kind, 0.0), "f64" if kind == DOUBLE else f"v{kind.count}f64"
 
     def is_true(value: Any) -> Any:
         return builder.fcmp_unordered("!=", value, zero)
@@ -84,7 +84,6 @@ def emit(builder: Any, operation: int, x: Any, y: Any = None, z: Any = None) -> 
     if operation in (ca.OP_SIN, ca.OP_COS) and kind != DOUBLE:
         return _wave(builder, x, 0.5 * (operation == ca.OP_COS))
     if operation in _INTRINSICS:
-        suffix = "f64" if kind == DOUBLE else f"v{kind.count}f64"
         return call(builder, f"llvm.{_INTRINSICS[operation]}.{suffix}", kind, *operands)
     if operation in _LIBRARY:
         return _library_call(builder, _LIBRARY[operation], *operands)
@@ -110,6 +109,8 @@ def emit(builder: Any, operation: int, x: Any, y: Any = None, z: Any = None) -> 
         case ca.OP_SIGN:
             return builder.fsub(*(number(builder.fcmp_ordered(side, x, zero)) for side in "><"))
         case ca.OP_FMIN | ca.OP_FMAX:  # as in torch, a NaN on either side wins: it must not pass for safe
-            picked = builder.select(builder.fcmp_ordered("<" if operation == ca.OP_FMIN else ">", x, y), x, y)
-            return builder.select(builder.fcmp_unordered("uno", x, x), x, picked)
+            name = "minimum" if operation == ca.OP_FMIN else "maximum"
+            result = call(builder, f"llvm.{name}.{suffix}", kind, x, y)
+            result.fastmath.add("nsz")
+            return result
     raise NotImplementedError(f"CasADi operation {operation} has no machine code.")

@@ -21,7 +21,11 @@ def _folded(operation: int, *values: SX) -> SX:
     return reduce(partial(ca.SX.binary, operation), (ca.SX(v) if isinstance(v, float) else v for v in values))
 
 
-least, most, both, either = (partial(_folded, op) for op in (ca.OP_FMIN, ca.OP_FMAX, ca.OP_AND, ca.OP_OR))
+least, most, both = (partial(_folded, operation) for operation in (ca.OP_FMIN, ca.OP_FMAX, ca.OP_AND))
+
+
+def either(*flags: SX) -> SX:
+    return _folded(ca.OP_OR, *([flag for flag in flags if not flag.is_zero()] or [_ZERO]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,6 +157,22 @@ def _sign(x: Range) -> Range:
     return Range((x.low > 0) + (x.low >= 0) - 1, 1 - (x.high < 0) - (x.high <= 0))
 
 
+DOMAINS = {
+    **dict.fromkeys((ca.OP_ASIN, ca.OP_ACOS, ca.OP_ATANH), (-1.0, 1.0)),
+    **{ca.OP_LOG: (0.0, math.inf), ca.OP_LOG1P: (-1.0, math.inf), ca.OP_ACOSH: (1.0, math.inf)},
+}
+
+
+def may_be_undefined(operation: int, x: Range) -> SX:
+    """Whether the operation may give NaN somewhere in x, its first operand, or an infinity that could become one."""
+    if operation == ca.OP_INV:
+        return ca.logic_not(is_true(x))
+    if operation not in (*DOMAINS, ca.OP_SQRT, ca.OP_POW, ca.OP_CONSTPOW):
+        return _ZERO
+    start, end = DOMAINS.get(operation, (0.0, math.inf))
+    return ca.logic_not(both(x.low > start if operation in DOMAINS else x.low >= start, x.high <= end))
+
+
 VALUES: dict[int, Callable[..., Range]] = {
     **{
         operation: partial(Range.rising, operation=operation)
@@ -166,12 +186,7 @@ VALUES: dict[int, Callable[..., Range]] = {
     ca.OP_SQRT: _root,
     ca.OP_POW: _power,
     ca.OP_CONSTPOW: _power,
-    ca.OP_LOG: partial(_within, ca.log, 0.0, math.inf),
-    ca.OP_LOG1P: partial(_within, ca.log1p, -1.0, math.inf),
-    ca.OP_ASIN: partial(_within, ca.asin, -1.0, 1.0),
-    ca.OP_ACOS: partial(_within, ca.acos, -1.0, 1.0),
-    ca.OP_ATANH: partial(_within, ca.atanh, -1.0, 1.0),
-    ca.OP_ACOSH: partial(_within, ca.acosh, 1.0, math.inf),
+    **{op: partial(_within, partial(ca.SX.unary, op), *ends) for op, ends in DOMAINS.items()},
     ca.OP_COSH: lambda x: abs(x).rising(ca.OP_COSH),
     ca.OP_SIN: partial(_wave, ca.OP_SIN, math.pi / 2),
     ca.OP_COS: partial(_wave, ca.OP_COS, 0.0),
@@ -193,21 +208,26 @@ def _root_inverse(x: Range) -> Range:
     return _within(ca.sqrt, 0.0, math.inf, x).inverse()
 
 
+def _across_poles(result: Range, derivative: Range) -> Range:
+    """At a pole a function jumps against its own slope."""
+    return ANYTHING.unless(result.low > -math.inf, derivative)
+
+
 DERIVATIVES: dict[int, Callable[..., tuple[Range, ...]]] = {
     ca.OP_MUL: lambda y, a, b: (b, a),
     ca.OP_SQ: lambda y, x: (x * 2.0,),
     ca.OP_FABS: lambda y, x: (Range(2 * (x.low > 0) - 1, 1 - 2 * (x.high < 0)),),
-    ca.OP_INV: lambda y, x: (-y.squared(),),
+    ca.OP_INV: lambda y, x: (_across_poles(y, -y.squared()),),
     ca.OP_SQRT: lambda y, x: (y.inverse() * 0.5,),
-    ca.OP_CONSTPOW: lambda y, x, power: (_power(x, power - 1.0) * power, ZERO),
-    ca.OP_POW: lambda y, x, power: (_power(x, power - 1.0) * power, y * VALUES[ca.OP_LOG](x)),
+    ca.OP_CONSTPOW: lambda y, x, power: (_across_poles(y, _power(x, power - 1.0) * power), ZERO),
+    ca.OP_POW: lambda y, x, power: (_across_poles(y, _power(x, power - 1.0) * power), y * VALUES[ca.OP_LOG](x)),
     ca.OP_EXP: lambda y, x: (y,),
     ca.OP_EXPM1: lambda y, x: (y + 1.0,),
     ca.OP_LOG: lambda y, x: (x.inverse(),),
     ca.OP_LOG1P: lambda y, x: ((x + 1.0).inverse(),),
     ca.OP_SIN: lambda y, x: (VALUES[ca.OP_COS](x),),
     ca.OP_COS: lambda y, x: (-VALUES[ca.OP_SIN](x),),
-    ca.OP_TAN: lambda y, x: ((y.squared() + 1.0).unless(y.high == math.inf, ANYTHING),),
+    ca.OP_TAN: lambda y, x: (_across_poles(y, y.squared() + 1.0),),
     ca.OP_ASIN: lambda y, x: (_root_inverse(-x.squared() + 1.0),),
     ca.OP_ACOS: lambda y, x: (-_root_inverse(-x.squared() + 1.0),),
     ca.OP_ATAN: lambda y, x: ((x.squared() + 1.0).inverse(),),
