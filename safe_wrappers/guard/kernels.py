@@ -19,8 +19,8 @@ RUNNING, FOR_HORIZON, FOR_EVER, FAILED, PAUSED = 0.0, 1.0, 2.0, -1.0, -2.0  # a 
 
 # The first fields of `Search`; its stages; and the outcomes that take their place in the end.
 STAGE, TRIES, SHARE, CERTIFICATE, ACTION = 0, 1, 2, 3, 7
-PROPOSE, MEASURE, WIN_BACK, WIN_BACK_AT_ALL, RECOVER, BLEND, RETREAT, PROPOSE_AT_ALL, LIMIT_HARM = range(9)
-ACCEPTED, CHANGED, LOST = range(9, 12)
+PROPOSE, MEASURE, WIN_BACK, RECOVER, BLEND, RETREAT, PROPOSE_AT_ALL, LIMIT_HARM = range(8)
+ACCEPTED, CHANGED, LOST = range(8, 11)
 
 RESERVE = 0.99
 """A proposal must leave the backup a little authority unused, to win back what rounding takes."""

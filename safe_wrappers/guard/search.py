@@ -7,7 +7,6 @@ run the same search, with nothing around it but a loop.
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,13 +28,24 @@ from .kernels import (
     RETREAT,
     UNLESS_CROSSED,
     WIN_BACK,
-    WIN_BACK_AT_ALL,
 )
 from .plan import FollowPlan, Plan
 
 EXTRAS = (1.0, 1 / 32, *(0.5**count for count in range(1, 8)))
 """What each try adds to the proposal's share: all of it, a probe, and seven bisections."""
-LONGEST_RETREAT = 32  # steps
+RETREATS = (
+    (1.0, 1.0),
+    (2.0, 1.0),
+    (4.0, 1.0),
+    (1.0, 0.4),
+    (8.0, 1.0),
+    (16.0, 1.0),
+    (32.0, 1.0),
+    (3.0, 0.4),
+    (1.0, 0.15),
+)
+"""For each round of winning ground back: the steps for which a move is held, and how much of it is made."""
+USUAL_RETREATS = 5  # rounds, after which any certified plan will do
 TIE = 1e-6  # so that rounding does not choose between plans that are alike
 HELD_STILL = 0.05  # share of the proposal
 
@@ -134,18 +144,16 @@ class Guard:
         return torch.cat([now.pack(), plan.pack()])
 
     def _stages(self, given: Given) -> dict[int, "_Stage"]:
-        hold = partial(_Hold, self, given)
         stages: dict[int, _Stage] = {PROPOSE: _Propose(self, given, self.recovery, 1.0)}
-        if self.disturbed:  # the backup only stops, so ground that a steady push has taken must be won back
+        if self.disturbed:
             stages[MEASURE] = _Recover(self, given, WIN_BACK, floor=1.0, authorities=(RESERVE,))
-            stages[WIN_BACK] = hold(WIN_BACK_AT_ALL, LONGEST_RETREAT, RESERVE, floor=1.0, found=CHANGED)
-            stages[WIN_BACK_AT_ALL] = hold(RECOVER, LONGEST_RETREAT, 1.0, floor=0.0, found=CHANGED)
+            stages[WIN_BACK] = _WinBack(self, given, RECOVER)
         stages[RECOVER] = _Recover(self, given, PROPOSE_AT_ALL, floor=0.0, authorities=(1.0, RESERVE))
         stages[BLEND] = _Blend(self, given, CHANGED)
         if self.retreats:
             stages[RETREAT] = _Retreat(self, given, CHANGED)
         stages[PROPOSE_AT_ALL] = _Propose(self, given, LIMIT_HARM, 0.0)  # such as a lift-off from the very boundary
-        stages[LIMIT_HARM] = hold(LOST, self.horizon, RESERVE, floor=UNLESS_CROSSED, found=LOST)
+        stages[LIMIT_HARM] = _LimitHarm(self, given, LOST)
         return stages
 
 
@@ -263,37 +271,23 @@ class _Retreat(_Stage):
         )
 
 
-@dataclass(frozen=True)
 class _Hold(_Stage):
-    """Holds various actions for 1, 2, 4, … steps before the backup, until one keeps to the floor.
+    """Holds various actions for a while before the backup, and keeps the best as the fallback.
 
-    The best so far is the fallback: the one that first crosses a margin latest, and then ends furthest from one.
+    Of plans that fail, the best is the one that first crosses a margin latest, and then ends furthest from one.
     """
 
-    longest: int
-    authority: float
-    floor: float
-    found: int
-
-    def start(self, search: Search) -> Plan:
-        doublings, move = _divided(search.tries, 2 + len(self._moves()))
-        hold = _pick(tuple((2.0**count,) for count in range(self.longest.bit_length())), doublings)[0]
-        action, variant = self._varied(search.fallback, move), len(self.guard.variants) // 2
-        return self._plan(action, variant, self.floor, hold=hold, cushion=-math.inf, authority=self.authority)
-
-    def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
+    def _ranked(self, search: Search, plan: Plan, passed: Tensor, margin: Tensor) -> Search:
         survival = torch.where(passed, math.inf, plan.steps + plan.elapsed + plan.crossing * plan.piece)
-        margin = plan.margin
         wider = margin > search.margin + TIE * finite_or(search.margin.abs(), 0.0)
         better = (survival > search.survival + TIE) | ((survival >= search.survival - TIE) & wider)
-        search = search.changed(
-            survival=survival, margin=margin, fallback=search.action, certificate=plan.verdict
-        ).where(better, search)
+        best = search.changed(survival=survival, margin=margin, fallback=plan.first_action, certificate=plan.verdict)
+        search = best.where(better, search)
+        return search.changed(action=search.fallback)
 
-        moves, search = 2 + len(self._moves()), search.changed(action=search.fallback)
-        found = (search.survival == math.inf) & (_divided(search.tries, moves)[1] == moves - 1)
-        most = moves * self.longest.bit_length()
-        return search.go_to(self.found).where(found, search.try_again(most, search.go_to(self.then)))
+    @property
+    def _count(self) -> int:
+        return 2 + len(self._moves())
 
     def _moves(self) -> Table:
         """The allowed actions; or the bound, −1 or 1, that each input goes to: one at a time, then the corners."""
@@ -302,14 +296,54 @@ class _Hold(_Stage):
         corners = [tuple(2.0 * (bits >> j & 1) - 1 for j in range(m)) for bits in range(2**m if 2 <= m <= 3 else 0)]
         return self.guard.choices or (*alone, *corners)
 
-    def _varied(self, best: Tensor, move: Tensor) -> Tensor:
-        """The best so far, the proposal, and then each of the moves."""
+    def _varied(self, best: Tensor, move: Tensor, share: Tensor | float = 1.0) -> Tensor:
+        """The best so far, the proposal, and then each of the moves, or a share of it."""
         given, moved = self.given, _pick(self._moves(), move - 2)
         best = torch.where(move == 1, given.proposal, finite_or(best, given.proposal))
         if not self.guard.choices:
             bound = finite_or(torch.where(moved > 0, given.high, given.low), best + moved * (1 + best.abs()))
-            moved = torch.where(moved == 0, best, bound)
+            moved = torch.where(moved == 0, best, bound + (1 - share) * (best - bound))
         return torch.where(move < 2, best, moved)
+
+
+class _LimitHarm(_Hold):
+    """For 1, 2, 4, … steps, until a plan crosses no margin that is not crossed already."""
+
+    def start(self, search: Search) -> Plan:
+        doublings, move = _divided(search.tries, self._count)
+        hold = _pick(tuple((2.0**count,) for count in range(self.guard.horizon.bit_length())), doublings)[0]
+        action, variant = self._varied(search.fallback, move), len(self.guard.variants) // 2
+        return self._plan(action, variant, UNLESS_CROSSED, hold=hold, cushion=-math.inf)
+
+    def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
+        search = self._ranked(search, plan, passed, plan.margin)
+        found = (search.survival == math.inf) & (_divided(search.tries, self._count)[1] == self._count - 1)
+        last = search.go_to(self.then)
+        return last.where(found, search.try_again(self._count * self.guard.horizon.bit_length(), last))
+
+
+class _WinBack(_Hold):
+    """A backup only stops, so a push can take ground from it. This looks for the certified plan with most clearance.
+
+    It cannot be less than nothing: the plan of a step ago, with its feedback's correction, is still certified. But
+    a call has no memory of that plan, so this is a search, and the clearance that proposals keep is its slack.
+    """
+
+    def start(self, search: Search) -> Plan:
+        groups, move = _divided(search.tries, self._count)
+        rounds, variant = _divided(groups, len(self.guard.variants))
+        hold, share = _pick(RETREATS, rounds)
+        hold = torch.where((rounds == 0) & (move == 0), 0.0, hold)
+        return self._plan(self._varied(search.fallback, move, share), variant, 0.0, hold=hold, cushion=-math.inf)
+
+    def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
+        clearance = (plan.lowest.min() + 0.01 * plan.lowest.mean()) / 1.01
+        search = self._ranked(search, plan, passed, torch.where(passed, clearance, plan.margin))
+        tries, certified = self._count * len(self.guard.variants), search.survival == math.inf
+        rounds, within = _divided(search.tries, tries)
+        enough = (search.margin > 1 - TIE) | ((rounds >= USUAL_RETREATS - 1) & (within == tries - 1))
+        going_on = search.try_again(tries * len(RETREATS), search.go_to(self.then))
+        return search.go_to(CHANGED).where(certified & enough, going_on)
 
 
 def _pick(table: Table, index: Tensor | int) -> Tensor:
