@@ -119,12 +119,17 @@ class Linearised:
         weights, idle = np.zeros(len(self._A)), np.zeros_like(self._B.T)
         if not self._basis.size or not np.isfinite(self._rounding).all():
             return self._feedback(idle)
-        directions = [np.ones(len(weights)), *np.eye(len(weights))]
-        best = self._cost(weights)
-        for stride in (4.0, 2.0, 1.0):
-            for move in (side * stride * direction for direction in directions for side in (1, -1)):
-                while (cost := self._cost(weights + move)) < best - 1e-2:
-                    best, weights = cost, weights + move
+        axes, best = np.eye(len(weights)), self._cost(weights)
+        for stride in (4.0, 2.0, 1.0):  # every weight is tried from the same point, so their order does not matter
+            while True:
+                ups, downs = (np.array([self._cost(weights + s * axis) for axis in axes]) for s in (stride, -stride))
+                together = np.where(ups < downs, 1, -1) * (np.minimum(ups, downs) < best - 1e-3)
+                moves = stride * np.vstack([together, np.ones_like(weights), -np.ones_like(weights), axes, -axes])
+                costs = np.r_[[self._cost(weights + move) for move in moves[:3]], ups, downs]
+                if not costs.min() < best - 1e-2:
+                    break
+                chosen = np.argmax(costs < costs.min() + 1e-3)
+                best, weights = costs[chosen], weights + moves[chosen]
         return self._feedback(self._lqr(weights) if best < np.inf else idle)
 
     def _scaled(self) -> tuple[Floats, Floats]:

@@ -136,7 +136,7 @@ class FollowPlan:
             lowest=torch.where(taken, torch.minimum(plan.lowest, judged.clearance), plan.lowest),
         )
         travel = (arc.end - arc.start) / plan.piece
-        plan = self._concluded(model, plan, tube, travel, room, step_ends & (plan.steps > plan.hold))
+        plan = self._concluded(model, plan, tube, travel, room, step_ends)
         verdict = torch.where(failed, FAILED, plan.verdict)
         if self.position is not None:
             verdict = torch.where(step_ends & (verdict == 0), PAUSED, verdict)
@@ -159,9 +159,9 @@ class FollowPlan:
         chosen = torch.where(plan.steps < plan.hold, plan.action, backup).clamp(allowed.low, allowed.high)
         return torch.where(starts, chosen, plan.action), ~starts | (allowed.low <= allowed.high).all()
 
-    def _concluded(self, model: Model, plan: Plan, tube: Tube, travel: Tensor, room: Tensor, due: Tensor) -> Plan:
+    def _concluded(self, model: Model, plan: Plan, tube: Tube, travel: Tensor, room: Tensor, step_ends: Tensor) -> Plan:
         """The plan with its verdict, if one is due: after a safe step under the backup."""
-        structure, when = self.structure, model.calculus.when
+        structure, when, due = self.structure, model.calculus.when, step_ends & (plan.steps > plan.hold)
         relevant, steered = constant(structure.relevant), constant(structure.at_stake)
         resting = ((travel.abs() <= room / 4) | ~relevant).all()
         moving = ~(travel.abs() <= STILL * plan.magnitudes) & relevant
@@ -186,10 +186,10 @@ class FollowPlan:
         stopped = ~moving.any() & (not structure.known and not self.terminal.feedback)
         verdict = torch.where((watched >= self.horizon) | stopped, FOR_HORIZON, verdict)
 
-        lowest = plan.lowest
+        verdict, lowest = torch.where(due, verdict, 0.0), plan.lowest
         if self.terminal.standstill or self.terminal.invariant:
-            every = 4 if model.choices and not self.terminal.feedback else SLOW_STEPS
-            looks = due & (resting | ((plan.steps % every == 0) & (slowing | bool(model.choices))))
+            chatters = bool(model.choices) and not self.terminal.feedback
+            looks = step_ends if chatters else due & (resting | ((plan.steps % SLOW_STEPS == 0) & slowing))
             found, lasts, clearance, reach = self.terminal.reached(
                 model, plan.state, plan.action, room, tube, plan.steps, resting, plan.floor
             )
@@ -198,11 +198,11 @@ class FollowPlan:
             results = when(looks, torch.cat([torch.stack([found, lasts]), clearance]))
             found, lasts = results[0] > 0, (results[1] > 0) & structure.known
             if self.terminal.feedback:  # the tube only grows from here
-                verdict = torch.where(~moving.any(), FAILED, verdict)
+                verdict = torch.where(due & ~moving.any(), FAILED, verdict)
             verdict = torch.where(found & (lasts | ~losing), torch.where(lasts, FOR_EVER, FOR_HORIZON), verdict)
             lowest = torch.where(found, torch.minimum(lowest, results[2:]), lowest)
-        watch = plan.changed(verdict=verdict, watched=watched, slowest=torch.minimum(plan.slowest, speed))
-        return watch.where(due, plan).changed(least=least, lowest=lowest)
+        watch = plan.changed(watched=watched, slowest=torch.minimum(plan.slowest, speed))
+        return watch.where(due, plan).changed(verdict=verdict, least=least, lowest=lowest)
 
 
 def _outcome(judged: Judgement) -> Tensor:

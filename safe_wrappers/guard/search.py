@@ -34,17 +34,11 @@ from .plan import FollowPlan, Plan
 EXTRAS = (1.0, 1 / 32, *(0.5**count for count in range(1, 8)))
 """What each try adds to the proposal's share: all of it, a probe, and seven bisections."""
 RETREATS = (
-    (1.0, 1.0),
-    (2.0, 1.0),
-    (4.0, 1.0),
-    (1.0, 0.4),
-    (8.0, 1.0),
-    (16.0, 1.0),
-    (32.0, 1.0),
-    (3.0, 0.4),
-    (1.0, 0.15),
+    *((hold, share, 1.0) for hold, share in ((1, 1), (2, 1), (4, 1), (1, 0.4), (8, 1), (16, 1), (32, 1), (3, 0.4))),
+    *((1, 1, 3 ** (sixths / 6)) for sixths in (3, 1, 5, 2, 4, -2)),
 )
-"""For each round of winning ground back: the steps for which a move is held, and how much of it is made."""
+"""For each round of winning ground back: the steps for which a move is held, how much of it is made, and a factor on
+the backup's lookahead, which fills the gaps between its variants."""
 USUAL_RETREATS = 5  # rounds, after which any certified plan will do
 TIE = 1e-6  # so that rounding does not choose between plans that are alike
 HELD_STILL = 0.05  # share of the proposal
@@ -144,10 +138,12 @@ class Guard:
         return torch.cat([now.pack(), plan.pack()])
 
     def _stages(self, given: Given) -> dict[int, "_Stage"]:
-        stages: dict[int, _Stage] = {PROPOSE: _Propose(self, given, self.recovery, 1.0)}
+        stages: dict[int, _Stage] = {PROPOSE: _Propose(self, given, MEASURE, 1.0)}
         if self.disturbed:
             stages[MEASURE] = _Recover(self, given, WIN_BACK, floor=1.0, authorities=(RESERVE,))
             stages[WIN_BACK] = _WinBack(self, given, RECOVER)
+        else:  # or a variant that barely passes would excuse the proposal from its room, though another keeps it
+            stages[MEASURE] = _Recover(self, given, RECOVER, floor=0.5, authorities=(1.0, RESERVE))
         stages[RECOVER] = _Recover(self, given, PROPOSE_AT_ALL, floor=0.0, authorities=(1.0, RESERVE))
         stages[BLEND] = _Blend(self, given, CHANGED)
         if self.retreats:
@@ -332,9 +328,10 @@ class _WinBack(_Hold):
     def start(self, search: Search) -> Plan:
         groups, move = _divided(search.tries, self._count)
         rounds, variant = _divided(groups, len(self.guard.variants))
-        hold, share = _pick(RETREATS, rounds)
-        hold = torch.where((rounds == 0) & (move == 0), 0.0, hold)
-        return self._plan(self._varied(search.fallback, move, share), variant, 0.0, hold=hold, cushion=-math.inf)
+        hold, share, stretch = _pick(RETREATS, rounds)
+        hold = torch.where((hold == 1) & (move == 0), 0.0, hold)
+        plan = self._plan(self._varied(search.fallback, move, share), variant, 0.0, hold=hold, cushion=-math.inf)
+        return plan.changed(lookahead=stretch * plan.lookahead)
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
         clearance = (plan.lowest.min() + 0.01 * plan.lowest.mean()) / 1.01

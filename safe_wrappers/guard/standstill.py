@@ -64,8 +64,11 @@ class Standstill:
     def __call__(self, model: Model, x: Tensor, u: Tensor, room: Tensor, resting: Tensor) -> tuple[Interval, Tensor]:
         """A box that the system need never leave, and whether that is proved. u is the backup's last action."""
         speeds = constant(self.speeds)
-        excess = torch.where(speeds, x.abs() / room, 0.0).max() + (0.0 if self.idles else 0.5)
-        trial = Interval.around(torch.where(speeds, 0.0, x), torch.where(speeds, 2 * excess, 4.0) * room)
+        excess = torch.where(speeds, x.abs() / room, 0.0).max()
+        travel = torch.where(constant(self.structure.relevant), model.dt * model.change_at(torch.cat([x, u])), 0.0)
+        unrest = torch.maximum(excess, (travel.abs() / room).max()).clamp(1e-3, 0.5)
+        radius = torch.where(speeds, 2 * (excess if self.idles else excess + unrest), 8 * unrest) * room
+        trial = Interval.around(torch.where(speeds, 0.0, x), radius)
         trial = trial.where(constant(self.structure.moving), Interval(x, x))
         box, proved = Interval(x, x), torch.tensor(False)
         if self.balanced.any() and not model.choices:
@@ -95,7 +98,12 @@ class Standstill:
         gains = model.derivative(model.change_at, torch.cat([x, u]), inputs)[balanced] * spare
         steering = spare[:, None] * gains.T @ inverse(gains @ gains.T)
 
-        rates = calculus.bounds(model.change_at, trial.beside(Interval(u, u)))
+        held = trial.beside(Interval(u, u))
+        rates = calculus.bounds(model.change_at, held)
+        if model.step:  # the state is taken off its own successor, which only the mean-value form sees
+            axes = torch.diag(held.width / 2)[:, : model.n]
+            changes = calculus.slopes(model.change_at, held, Interval(axes, axes)).size.sum(dim=1)
+            rates = Interval.around(model.change_at(held.middle), changes)
         residual = (rates.size + torch.where(speeds, x.abs() / model.dt, 0.0))[balanced]
         radius = 2 * residual + 0.1 * (residual / room[balanced]).max() * room[balanced]
         nudge = steering.abs() @ radius
