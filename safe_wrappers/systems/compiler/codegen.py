@@ -19,7 +19,7 @@ from .lanes import LANES, run_in_lanes
 from .operations import DOUBLE
 from .schedule import Schedule
 
-LARGE_GRAPH = 20_000  # instructions; past this, optimising takes longer than users will wait
+LARGE_GRAPH = 60_000  # instructions; past this, optimising takes longer than users will wait
 _SOURCES = ("codegen", "graph", "lanes", "operations", "schedule")
 
 
