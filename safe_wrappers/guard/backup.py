@@ -42,7 +42,7 @@ class Backup:
         if model.backup:
             return model.backup(x)
         if self.regulator:
-            return self.regulator(model, x, authority)
+            return self.regulator(model, x, authority, lookahead / model.dt)
         return stopping_action(model, self.structure, x, authority, lookahead, straight)
 
     def usual(self, model: Model, x: Tensor) -> Tensor:
@@ -53,10 +53,12 @@ class Backup:
     def variants(self, model: Model) -> Floats:
         """The (lookahead, straight) settings that the guard may choose from, in the order that it tries them."""
         # Past second order, no one braking time suits every state.
-        steps = (2, 6, 18, 54) if self.structure.order > 2 else (1,)
+        steps = (2, 6, 18, 54) if self.structure.order > 2 and not self.regulator else (1,)
         # Braking straight slides along obstacles. Using every input to the full stops sooner, on a curve.
         styles = (True, False) if model.m > 1 else (False,)
         settings = np.array([(model.dt * count, straight) for count in steps for straight in styles])
+        if self.regulator and model.disturbance:  # a tube is narrower about a gentle plan, which is nearly linear
+            return np.array([(model.dt * caution, 0.0) for caution in (1, 4, 16, 64)])
         return settings[:1] if model.backup or self.regulator else settings
 
     def common_variant(self, model: Model) -> Floats:

@@ -105,14 +105,16 @@ def next_arc(model: Model, structure: Structure, now: Progress, u: Tensor, magni
     else:
         piece = flow(model, x, u, duration, magnitudes)
         box, velocities, enclosed = _enclose(model, structure, x, u, duration, piece, magnitudes)
-    usable = (piece.accurate | (now.piece <= SMALLEST_PIECE)) & (enclosed | (now.piece <= SMALLEST_ENCLOSED_PIECE))
-    start, end = x, piece.end
+    error = 0 * piece.error if model.step else piece.error
+    start, end, usable = x, piece.end, enclosed | (now.piece <= SMALLEST_ENCLOSED_PIECE)
     if model.step:
-        now = Progress(now.elapsed, now.piece, x, course := _course(model, structure, now, u, piece))
+        course, piece = _course(model, structure, now, u, piece, magnitudes)
+        now = replace(now, course=course)
         start, end = x + now.elapsed * course.gap, end + (now.elapsed + now.piece) * course.gap
         velocities, usable = velocities + course.gap / model.dt, usable & (course.scouting == 0)
         box = _between(start, end, velocities, duration)
-    return Arc(start, end, duration, box, velocities, usable, enclosed, piece.error, piece, now)
+    usable = usable & (piece.accurate | (now.piece <= SMALLEST_PIECE))
+    return Arc(start, end, duration, box, velocities, usable, enclosed, error, piece, now)
 
 
 def _enclose(
@@ -128,7 +130,7 @@ def _enclose(
 
     # An entry whose velocity reads nothing that moves is exact at once, and an inert one needs no bound beforehand.
     coupled = constant((structure.feeds & structure.moving).any(axis=1) & structure.relevant & ~structure.inert)
-    guess = Interval.spanning(x, piece.end, x + duration * piece.start_velocity)
+    guess = Interval.spanning(x, piece.end, *(x + duration * v for v in (piece.start_velocity, piece.end_velocity)))
     tried = velocities_over(guess)
     tried = tried.widened(torch.where(coupled, tried.width + 0.1 * tried.size + LEEWAY / model.dt * magnitudes, 0.0))
     velocities = velocities_over(tried.swept(duration) + x)
@@ -144,14 +146,22 @@ def _between(start: Tensor, end: Tensor, velocities: Interval, duration: Tensor)
     return Interval(low, torch.maximum(torch.minimum(start + swept.high, end - swept.low), torch.maximum(start, end)))
 
 
-def _course(model: Model, structure: Structure, now: Progress, u: Tensor, piece: Piece) -> Course:
+def _course(
+    model: Model, structure: Structure, now: Progress, u: Tensor, piece: Piece, magnitudes: Tensor
+) -> tuple[Course, Piece]:
+    """Also the piece, which need not be exact where the step departs from the flow by far more."""
     assert model.step is not None
     x, first_try = now.state, (now.elapsed == 0) & (now.piece == 1)
-    course = Course((~piece.accurate).double(), x, model.step(x, u), x).where(first_try, now.course)
+    course = Course(torch.tensor(0.0), x, model.step(x, u), x).where(first_try, now.course)
     travel, last = piece.end - course.origin, model.dt * piece.end_velocity
     if model.calculus.proves and not structure.known:
         travel = last = 2 * model.dt * (model.velocity(x, u).abs() + model.velocity(course.target, u).abs())
     # A gap is part of the path unless the step can jump there, and the flow never moves the entry as fast.
     gap, fastest = course.target - piece.end, torch.stack([travel, last, 2 * travel - last]).abs().amax(dim=0)
     gap = torch.where(constant(structure.jumps) & (gap.abs() > 1.01 * fastest), 0.0, gap)
-    return course.changed(gap=torch.where(first_try | (course.scouting > 0), gap, course.gap))
+    gap = torch.where(first_try | (course.scouting > 0), gap, course.gap)
+    error, departure = (
+        (each.abs() / magnitudes)[structure.relevant.nonzero()[0].tolist()].max() for each in (piece.error, gap)
+    )
+    piece = replace(piece, accurate=piece.accurate | ((course.scouting == 0) & (error <= 1e-3 * departure)))
+    return course.changed(gap=gap, scouting=torch.where(first_try, ~piece.accurate, course.scouting)), piece

@@ -84,7 +84,7 @@ class FollowPlan:
 
     def shapes(self, model: Model) -> list[tuple[int, ...]]:
         packed = [
-            (sum(map(math.prod, shapes)),) for shapes in (Course.shapes(model), Tube.shapes(self.terminal.feedback))
+            (sum(map(math.prod, shapes)),) for shapes in (Course.shapes(model), Tube.shapes(self.terminal.tracking))
         ]
         return [*[()] * HEADER, *[(model.m,)] * 2, *[(model.n,)] * 2, *packed, *[(self.structure.branches,)] * 3]
 
@@ -92,7 +92,7 @@ class FollowPlan:
         return sum(map(math.prod, self.shapes(model)))
 
     def __call__(self, model: Model, row: Tensor) -> Tensor:
-        plan, feedback = Plan.unpack(row, self.shapes(model)), self.terminal.feedback
+        plan, feedback = Plan.unpack(row, self.shapes(model)), self.terminal.tracking
         now = Progress(plan.elapsed, plan.piece, plan.state, Course.unpack(plan.course, Course.shapes(model)))
         tube, room = Tube.unpack(plan.tube, Tube.shapes(feedback)), room_at(plan.state, plan.magnitudes)
         if feedback:
@@ -102,7 +102,8 @@ class FollowPlan:
         arc, offsets = next_arc(model, self.structure, now, u, plan.magnitudes), tuple[Tensor, ...]()
         if feedback:
             tracking = Tracking(model, feedback, tube.matching)
-            ends, nothing = (tube.errors, tube.grown(feedback).errors), torch.zeros_like(tube.remainder)
+            ends = tube.errors, tube.changed(remainder=0).grown(feedback).errors
+            nothing = torch.zeros_like(tube.remainder)
             remainder, slack, bounded = tracking.enclose(arc.box, u, lambda _: ends, tube.remainder, nothing)
             shares = plan.elapsed, plan.elapsed + plan.piece
             lines = ((ends[0] + share * (ends[1] - ends[0]))[: len(slack)] + slack for share in shares)
@@ -118,7 +119,7 @@ class FollowPlan:
             tube = tube.changed(remainder=torch.where(taken, remainder, tube.remainder))
             tube = tube.grown(feedback).where(step_ends, tube)
 
-        path = plan.path
+        path, before = plan.path, plan.tube
         if self.position:
             legs = arc.duration * arc.velocities.size, torch.where(step_ends, after.state - arc.end, 0.0)
             path = path + torch.where(taken, sum(leg[list(self.position)].norm() for leg in legs), 0.0)
@@ -136,7 +137,7 @@ class FollowPlan:
             lowest=torch.where(taken, torch.minimum(plan.lowest, judged.clearance), plan.lowest),
         )
         travel = (arc.end - arc.start) / plan.piece
-        plan = self._concluded(model, plan, tube, travel, room, step_ends)
+        plan = self._concluded(model, plan, tube, before, travel, room, step_ends)
         verdict = torch.where(failed, FAILED, plan.verdict)
         if self.position is not None:
             verdict = torch.where(step_ends & (verdict == 0), PAUSED, verdict)
@@ -148,7 +149,7 @@ class FollowPlan:
         """The action for this piece, and whether the bounds leave room for one."""
         x, starts, settings = plan.state, plan.elapsed == 0, (plan.authority, plan.lookahead, plan.straight > 0)
         allowed, backup = Interval(model.low(x), model.high(x)), self.backup(model, x, *settings)
-        if feedback := self.terminal.feedback:
+        if feedback := self.terminal.tracking:
             tracking = Tracking(model, feedback, tube.matching)
             allowed = tracking.allowed(Interval.around(x, tracking.offsets(tube.errors, plan.steps)), tube.errors)
             allowed = Interval(torch.maximum(allowed.low, model.low(x)), torch.minimum(allowed.high, model.high(x)))
@@ -159,7 +160,9 @@ class FollowPlan:
         chosen = torch.where(plan.steps < plan.hold, plan.action, backup).clamp(allowed.low, allowed.high)
         return torch.where(starts, chosen, plan.action), ~starts | (allowed.low <= allowed.high).all()
 
-    def _concluded(self, model: Model, plan: Plan, tube: Tube, travel: Tensor, room: Tensor, step_ends: Tensor) -> Plan:
+    def _concluded(
+        self, model: Model, plan: Plan, tube: Tube, before: Tensor, travel: Tensor, room: Tensor, step_ends: Tensor
+    ) -> Plan:
         """The plan with its verdict, if one is due: after a safe step under the backup."""
         structure, when, due = self.structure, model.calculus.when, step_ends & (plan.steps > plan.hold)
         relevant, steered = constant(structure.relevant), constant(structure.at_stake)
@@ -174,22 +177,23 @@ class FollowPlan:
         if not self.accepts_drift:
             looks = due & active & ~slowing
             values = model.branches(plan.state)
-            falls = finite_or(model.derivative(model.branches, plan.state, own_travel[:, None])[:, 0], 0.0) < 0
-            values, falls = when(looks, torch.stack([values, falls]))
-            losing = (falls > 0) & (values < least)
+            rises = finite_or(model.derivative(model.branches, plan.state, own_travel[:, None])[:, 0], 0.0)
+            values, rises = when(looks, torch.stack([values, rises]))
+            new_lows = (rises < 0) & (values < least + rises / 2)
+            losing, least = new_lows.any(), torch.where(new_lows, values, least)
             if not model.backup and not model.choices:  # those may circle or chatter, but this one is meant to stop
-                losing = losing | ((falls > 0) & (own_travel.abs() > room / 10).any())
-            losing, least = losing.any(), torch.where(looks, torch.minimum(least, values), least)
+                losing = losing | ((rises < 0).any() & (own_travel.abs() > room / 10).any())
         watched = torch.where(active & (slowing | losing), 0.0, plan.watched + 1)
         verdict = torch.where(plan.steps >= 20 * patience, FAILED, 0.0)
         # With no graph nothing can be proved, and a plan that has stopped is taken to stay so.
-        stopped = ~moving.any() & (not structure.known and not self.terminal.feedback)
+        stopped = ~moving.any() & (not structure.known and not self.terminal.tracking)
         verdict = torch.where((watched >= self.horizon) | stopped, FOR_HORIZON, verdict)
 
         verdict, lowest = torch.where(due, verdict, 0.0), plan.lowest
-        if self.terminal.standstill or self.terminal.invariant:
-            chatters = bool(model.choices) and not self.terminal.feedback
-            looks = step_ends if chatters else due & (resting | ((plan.steps % SLOW_STEPS == 0) & slowing))
+        if self.terminal.standstill or self.terminal.holding:
+            looks = (
+                step_ends if self.terminal.chatters else due & (resting | ((plan.steps % SLOW_STEPS == 0) & slowing))
+            )
             found, lasts, clearance, reach = self.terminal.reached(
                 model, plan.state, plan.action, room, tube, plan.steps, resting, plan.floor
             )
@@ -197,8 +201,9 @@ class FollowPlan:
                 found = found & (reach <= room)[list(self.position)].all()
             results = when(looks, torch.cat([torch.stack([found, lasts]), clearance]))
             found, lasts = results[0] > 0, (results[1] > 0) & structure.known
-            if self.terminal.feedback:  # the tube only grows from here
-                verdict = torch.where(due & ~moving.any(), FAILED, verdict)
+            if self.terminal.tracking:  # once the tube has stopped shrinking too, waiting cannot help
+                fades = (tube.strayed < 0.99 * Tube.unpack(before, Tube.shapes(self.terminal.tracking)).strayed).any()
+                verdict = torch.where(due & ~moving.any() & ~fades, FAILED, verdict)
             verdict = torch.where(found & (lasts | ~losing), torch.where(lasts, FOR_EVER, FOR_HORIZON), verdict)
             lowest = torch.where(found, torch.minimum(lowest, results[2:]), lowest)
         watch = plan.changed(watched=watched, slowest=torch.minimum(plan.slowest, speed))

@@ -42,9 +42,10 @@ class Regulator:
     shapes: Floats
     travel: Floats
 
-    def __call__(self, model: Model, x: Tensor, authority: Tensor) -> Tensor:
+    def __call__(self, model: Model, x: Tensor, authority: Tensor, caution: Tensor) -> Tensor:
+        """With a caution of c, a rung is used only where it would take 1/c of the inputs' range."""
         error, hold = self.error(x), constant(self.action)
-        pulls, sizes = constant(self.gains) @ error, constant(self.shapes) @ error @ error
+        pulls, sizes = constant(self.gains) @ error, caution**2 * (constant(self.shapes) @ error @ error)
         pull = pulls[0]
         for faster, size in zip(pulls[1:], sizes[1:], strict=True):
             pull = pull + (2 - size).clamp(0, 1) * (faster - pull)

@@ -102,7 +102,7 @@ class Guard:
 
     @staticmethod
     def of(model: Model, follow: FollowPlan) -> "Guard":
-        backup, disturbed = follow.backup, bool(follow.terminal.feedback)
+        backup, disturbed = follow.backup, bool(follow.terminal.tracking)
         shapes = tuple(follow.shapes(model))
         variants = tuple(map(tuple, backup.variants(model).tolist()))
         retreats = (disturbed or bool(backup.regulator)) and not model.choices

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,21 +13,25 @@ from ..systems import Backend, Model, System
 from ..systems.interval import Interval
 from ..systems.structure import Structure
 from .clearance import Margins
-from .feedback import Feedback, Linearised
+from .feedback import Feedback, LinearModel
+from .invariant import invariant_set
 from .regulator import find_equilibrium
 from .standstill import Standstill
-from .tube import InvariantSet, Tube
+from .tube import Tube
 
 
 @dataclass(frozen=True, eq=False)
 class TerminalSets:
     """Attributes:
-    feedback: The one that keeps a disturbed system near its plan.
+    holding: The feedbacks whose invariant sets are tried.
+    tracking: The one that keeps a disturbed system near its plan.
+    chatters: Whether plans take discrete actions throughout.
     """
 
     standstill: Standstill | None
-    invariant: tuple[InvariantSet, ...]
-    feedback: Feedback | None
+    holding: tuple[Feedback, ...]
+    tracking: Feedback | None = None
+    chatters: bool = False
 
     @staticmethod
     def of(system: System, structure: Structure) -> "TerminalSets":
@@ -53,23 +58,20 @@ class TerminalSets:
         if self.standstill:
             box, found = self.standstill(model, x, u, room, resting)
             lasts = found
-        for invariant in self.invariant:
-            own = tube if self.feedback else Tube.zeros(Tube.shapes(invariant.feedback))
-            centre, width, proved = invariant(model, x, u, own, steps)
-            chatters = bool(model.choices) and not model.disturbance
-            takes = ~found & proved & (resting | (chatters or not invariant.feedback.gain.any()))
-            # Only a disturbance calls for comfort, so any other width is part of the box.
-            centre, width = (centre, width) if self.feedback else (centre.widened(width), 0 * width)
-            box, radius, found = centre.where(takes, box), torch.where(takes, width, radius), found | takes
-            lasts = lasts | (takes & invariant.lasts)
-        clearance = Margins.over(model, box, room, radius if self.feedback else None).clearance
+        for feedback in self.holding:
+            own = tube if self.tracking else Tube.zeros(Tube.shapes(feedback))
+            centre, width, proved = invariant_set(model, feedback, x, u, own, steps)
+            takes = ~found & proved & (resting | (self.chatters or not feedback.gain.any()))
+            box, radius = Interval(centre, centre).where(takes, box), torch.where(takes, width, radius)
+            found, lasts = found | takes, lasts | (takes & feedback.lasts)
+        clearance = Margins.over(model, box, room, radius if self.holding else None).clearance
         return found & ((clearance >= floor) | (floor == -torch.inf)).all(), lasts, clearance, (box + -x).size + radius
 
 
 def _design(system: System, backend: Backend, structure: Structure) -> TerminalSets:
     model, horizon = backend.model, system.horizon_steps
     if model.disturbance and np.array(model.disturbance)[structure.relevant].any():
-        feedback = Linearised(backend, structure, _reference(system, structure), horizon).active()
+        feedback = LinearModel(backend, structure, _reference(system, structure), horizon).active()
         if feedback.reserve >= 1:
             warnings.warn(
                 f"The inputs cannot resist disturbance={list(model.disturbance)}: cancelling it takes "
@@ -77,16 +79,23 @@ def _design(system: System, backend: Backend, structure: Structure) -> TerminalS
                 "certified, or none. It bounds the error of one step: check its size, or widen the action bounds.",
                 stacklevel=2,
             )
-        return TerminalSets(None, (InvariantSet(feedback, horizon),), feedback)
+        return TerminalSets(None, (feedback,), feedback)
     if not structure.known or not (structure.relevant & structure.moving).any():
-        return TerminalSets(None, (), None)
+        return TerminalSets(None, (), None, bool(model.choices))
     standstill = Standstill.of(backend, structure)
     if standstill and standstill.idles and not (model.choices and standstill.speeds.any()):
-        return TerminalSets(standstill, (), None)
-    linear = Linearised(backend, structure, _reference(system, structure), horizon)
+        return TerminalSets(standstill, (), None, bool(model.choices))
+    linear = LinearModel(backend, structure, point := _reference(system, structure), horizon)
     feedbacks = [linear.passive(), None if standstill and not model.choices else linear.active()]
     usable = [each for each in feedbacks if each and each.lasts and each.reserve < 1]
-    return TerminalSets(standstill, tuple(InvariantSet(each, horizon) for each in usable), None)
+    if model.choices:  # the sets are then tried at every step, which is wasted on one that chatter overwhelms
+        usable = [each for each in usable if backend.sample(partial(_holds, feedback=each), point[None]).item()]
+    return TerminalSets(standstill, tuple(usable), None, bool(model.choices))
+
+
+def _holds(model: Model, row: Tensor, feedback: Feedback) -> Tensor:
+    tube = Tube.zeros(Tube.shapes(feedback))
+    return invariant_set(model, feedback, row[: model.n], row[model.n :], tube, torch.tensor(0.0))[2].double()[None]
 
 
 def _reference(system: System, structure: Structure) -> Floats:

@@ -77,7 +77,7 @@ def assess(system: System, tests: Transitions, steps: int, violations: int, weig
     differences = (after - before) / system.dt
     misses = np.nanmean(np.abs((first + last) / 2 - differences), axis=0) / (np.abs(differences).mean(axis=0) + 1e-300)
     recoverable = DYSFilter(system).certifies(tests.states[:: len(tests.states) // 200 + 1]).mean()
-    feedback = TerminalSets.of(system, system.structure).feedback
+    feedback = TerminalSets.of(system, system.structure).tracking
     return ModelReport(
         steps=steps,
         held_out=len(tests.states),
