@@ -49,7 +49,7 @@ def test_a_disc_in_a_lane_counts_wherever_it_is_and_after_it_moves(method, place
     centre = torch.tensor([place, 1.8], dtype=torch.float64)
     flt = method(point_mass(lambda x: least(2 - x[1], 2 + x[1], (x[:2] - centre).norm() - 0.5), a=3))
     for _ in range(2):
-        starts = np.column_stack([centre[0].item() + np.linspace(-150, -50, 40), np.zeros((40, 3))]) + [0, 0, 14, 0]
+        starts = np.array([[centre[0].item() - behind, 0, 14, 0] for behind in np.linspace(50, 150, 40)])
         path = fly(flt, starts, lambda x: np.column_stack([14 - x[:, 2], np.ones(len(x))]), 150)
         assert 0.5 <= np.linalg.norm(path - centre.numpy(), axis=2).min() < 0.6
         centre[0] += 500
@@ -169,13 +169,16 @@ def scalar(rate, h0, **options):
     return sw.DYSFilter(sw.System(lambda x: rate * x, lambda x: torch.ones(1, 1), h0, state_dim=1, dt=0.1, **options))
 
 
-def test_discrete_actions_that_are_losing_ground_get_no_pass():
-    flt = scalar(0.1, lambda x: 100 - x.abs(), actions=[-1, 0, 1])
+@pytest.mark.parametrize("most", [math.inf, 1.0])
+def test_discrete_actions_that_are_losing_ground_get_no_pass(most):
+    flt = scalar(0.1, lambda x: (100 - x.abs()).clamp(max=most), actions=[-1, 0, 1])
     assert flt.certifies([[9.9], [-9.9], [10.001], [-11], [42]]).tolist() == [True, True, False, False, False]
 
 
-def test_a_very_slow_runaway_is_not_taken_for_a_decay():
-    flt = scalar(0.001, lambda x: 1e5 - x, low=-1, high=1)
+@pytest.mark.parametrize("most", [math.inf, 1.0])
+def test_a_very_slow_runaway_is_not_taken_for_a_decay(most):
+    flt = scalar(0.001, lambda x: (1e5 - x).clamp(max=most), low=-1, high=1)
+    assert flt.certifies([-5000.0])  # it runs away from the margin
     assert flt.certifies([[999.0], [1000.001], [1100], [5000]]).tolist() == [True, False, False, False]
 
 

@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -71,17 +69,18 @@ def test_unlike_systems_withstand_a_steady_push_in_every_direction(name, bound):
     pushes, statuses = np.array(bound) * random.choice([-1, 1], states.shape), []
     actions = np.where(random.random((32, flt.system.action_dim)) < 0.5, case.arguments["low"], case.arguments["high"])
     for _ in range(case.steps):
-        with warnings.catch_warnings(action="ignore", category=sw.UnsafeStateWarning):
-            result = flt(states, actions.astype(float))
+        result = flt(states, actions.astype(float))
         states, safe = zoo.advance(case, states, result.action)
         states += pushes
         assert (safe & case.safe(states.T)).all()
         statuses.append(result.status)
-    assert np.mean(np.array(statuses) == Status.UNSAFE) < 0.005
+    assert np.max(statuses) < Status.UNSAFE
 
 
-def test_a_push_that_no_action_can_resist_certifies_nothing():
-    assert not sw.DYSFilter(point_mass(h0=room, disturbance=[0, 0, 0.11, 0.11])).certifies([2.5, 0, 0, 0])
+def test_a_push_that_no_action_can_resist_is_named_and_certifies_nothing():
+    with pytest.warns(UserWarning, match="cannot resist.*1[0-9][0-9]%"):
+        flt = sw.DYSFilter(point_mass(h0=room, disturbance=[0, 0, 0.11, 0.11]))
+    assert not flt.certifies([2.5, 0, 0, 0])
 
 
 def test_bad_bounds_are_refused():

@@ -24,7 +24,7 @@ WALL = Scene(CART, ["5 - abs(x)"], frame=FRAME, variant=replace(FRAME, shift=100
 def test_a_scene_of_each_family_keeps_the_promise(seed):
     report = briefly(generate(seed), symmetry=seed % 3 == 1)  # each variant costs a compile
     assert not report.failed, str(report)
-    assert report.counts["steps"] > 0
+    assert report.counts["steps"] > 0 or report.scene.model.coasts  # then every start may be lost
 
 
 @pytest.fixture(scope="module")

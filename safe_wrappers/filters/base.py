@@ -229,13 +229,13 @@ class SafetyFilter:
 
         safe, seconds = like(actions.reshape(shape), example), self._durations.take(codes)
         if tensor is None and not codes.ndim:
-            return FilterResult(safe, _STATUSES[status], *flags.tolist(), float(seconds))
+            return FilterResult(safe, *(_STATUSES[status], *flags.tolist(), float(seconds)))
         if tensor is None:
-            return FilterResult(safe, status, *flags, seconds)
+            return FilterResult(safe, *(status, *flags, seconds))
         if differentiate:
             projected = projection.action.reshape(shape)
             safe = with_gradient_of(safe, like(report[:, 1].reshape(*shape[:-1], 1), projected) * projected)
-        return FilterResult(safe, like(status, example), *like(flags, example).unbind(), like(seconds, example))
+        return FilterResult(safe, like(status, example), *(*like(flags, example).unbind(), like(seconds, example)))
 
     def _projection(self, state: Values, states: Floats, action: Any, batch: Shape, through_rows: bool) -> Projection:
         """On a flat batch."""

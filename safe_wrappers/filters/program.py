@@ -1,5 +1,6 @@
 """The routines behind one filter, built for one version of its system."""
 
+import warnings
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -13,6 +14,7 @@ from ..barriers import Barrier
 from ..guard.backup import Backup
 from ..guard.plan import FollowPlan
 from ..guard.search import Guard
+from ..guard.terminal import TerminalSets
 from ..solver.dense_kernels import workspace_size
 from ..solver.options import DYS, tuning
 from ..systems import System
@@ -78,6 +80,13 @@ class SingleProgram:
         self._atomic, self._columns = system.compiled and not system.simulated, Rows.columns(model)
         self._mode, self._settings = GUARD if method.guard else PROJECT, cache(self._lay_out)
         self.filtering = self._settings(self._mode, many=False)
+        if method.guard and (tracking := TerminalSets.of(system, structure).tracking) and tracking.reserve >= 1:
+            warnings.warn(
+                f"The inputs cannot resist disturbance={list(model.disturbance)}: holding the system against it "
+                f"takes {tracking.reserve:.0%} of their range, so few states can be certified, or none. It bounds "
+                "the error of one step, not of one second: check its size, or widen the action bounds.",
+                stacklevel=5,
+            )
 
     def is_current(self) -> bool:
         return self._system.backend() is self._backend

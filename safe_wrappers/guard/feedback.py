@@ -53,7 +53,8 @@ class LinearModel:
         self.entries, self.disturbance = np.flatnonzero(tracked).tolist(), pushes[tracked]
         self._thrift = THRIFT if model.disturbance else THRIFT / 10  # or no plan gives up anything for it
         self.drifts = bool(pushes[structure.relevant & ~tracked].any())
-        self._read = structure.reads.any(axis=0)[tracked] | ~structure.reads[:, tracked].any()
+        reads = structure.reads[:, tracked]
+        self._read = reads.max(axis=0) | ~reads.any()
 
         t, formula = len(self.entries), partial(slopes, entries=self.entries, mixing=np.eye(model.m))
         self.slopes = np.nan_to_num(backend.sample(formula, point[None]), posinf=0, neginf=0).reshape(t, -1)
@@ -85,6 +86,10 @@ class LinearModel:
             if self._basis.shape[1] < t:  # as for a car, whose linear model at one heading misleads at the others
                 self.slopes[self.varies & ~structure.pushed[tracked, None]] = 0.0
         self.spread = np.abs(integral(np.where(np.eye(t) > 0, A, np.abs(A))))
+
+        moves = np.eye(len(point))[self.entries] * self.units[:, None]
+        nearby = backend.sample(formula, np.vstack([point + moves, point - moves])).reshape(2 * t, t, -1)
+        self._bending = self.spread @ np.abs(np.nan_to_num(nearby[..., :t], posinf=0, neginf=0) - A).max(axis=0)
 
     def passive(self) -> "Feedback":
         """No feedback at all, which needs no authority, and serves if errors die out by themselves."""
@@ -138,7 +143,13 @@ class LinearModel:
         shares = self.shares(used)
         if not shares.max() < 1:
             return float(1e6 + 10 * np.log(shares.max()))
-        return float(np.log(widths + self.units)[self._read].mean() - self._thrift * np.log(1 - shares).mean())
+        # How much of an error comes back as a remainder, a few steps of full action away.
+        echo = np.abs(
+            np.linalg.eigvals(np.abs(feedback.response.first[:, : len(widths)]).sum(axis=0) @ self._bending)
+        ).max()
+        return float(
+            np.log(widths + self.units)[self._read].mean() + np.log1p(echo) - self._thrift * np.log(1 - shares).mean()
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +186,7 @@ class Feedback:
     @cached_property
     def chatter(self) -> Floats:
         """What is carried shifts the outputs by this much besides."""
-        return np.r_[np.abs(self.linear.B) @ self.rounding, 0 * self.rounding]
+        return np.concatenate([np.abs(self.linear.B) @ self.rounding, 0 * self.rounding])
 
     @cached_property
     def fading(self) -> tuple[Floats, Floats]:

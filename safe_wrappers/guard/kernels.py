@@ -4,7 +4,6 @@ Each round has one routine follow the plans of every sample still in play, so th
 models and models that run batched in torch.
 """
 
-import math
 from typing import NamedTuple
 
 from .._jit import helper, inlined
@@ -13,7 +12,7 @@ from ..solver.vector_kernels import copy, fill
 from ..systems.kernels import run
 
 # The scalar fields of `Plan`, in order, and the values of its verdict.
-VERDICT, HOLD, CUSHION, AUTHORITY, LOOKAHEAD, STRAIGHT, STEPS, ELAPSED, PIECE, SLOWEST, WATCHED, PATH = range(12)
+VERDICT, HOLD, CUSHION, AUTHORITY, LOOKAHEAD, STRAIGHT, STEPS, ELAPSED, PIECE, PATH = range(10)
 HEADER = PATH + 3
 RUNNING, FOR_HORIZON, FOR_EVER, FAILED, PAUSED = 0.0, 1.0, 2.0, -1.0, -2.0  # a certified plan has a positive one
 
@@ -59,17 +58,16 @@ def load(
     n, m = len(state), len(action)
     plan[VERDICT], plan[HOLD], plan[CUSHION], plan[AUTHORITY] = RUNNING, 1.0, cushion, RESERVE
     plan[LOOKAHEAD], plan[STRAIGHT] = variant[0], variant[1]
-    plan[STEPS] = plan[ELAPSED] = plan[WATCHED] = plan[PATH] = 0.0
-    plan[PIECE], plan[SLOWEST] = 1.0, math.inf
+    plan[STEPS] = plan[ELAPSED] = plan[PATH] = 0.0
+    plan[PIECE] = 1.0
     for j in range(m):
         plan[HEADER + j] = action[j]
     for i in range(n):
         plan[HEADER + 2 * m + i], plan[HEADER + 2 * m + n + i] = state[i], magnitudes[i]
-    for e in range(HEADER + 2 * m + 2 * n, len(plan) - 3 * k):
+    for e in range(HEADER + 2 * m + 2 * n, len(plan) - 2 * k):
         plan[e] = 0.0
     for j in range(k):
-        plan[len(plan) - 3 * k + j] = plan[len(plan) - 2 * k + j] = 1.0
-        plan[len(plan) - k + j] = math.inf
+        plan[len(plan) - 2 * k + j] = plan[len(plan) - k + j] = 1.0
 
 
 @inlined
@@ -129,7 +127,7 @@ def check(guarding: Guarding) -> None:
 
 @helper
 def recover(guarding: Guarding, stage: int) -> None:
-    """Run the backup alone, in `MEASURE` or `RECOVER`. The outcome is `CHANGED` where it is certified, and `LOST` elsewhere."""
+    """Run the backup alone, in one stage. The outcome is `CHANGED` where it is certified, and `LOST` elsewhere."""
     for s in range(len(guarding.plans)):
         _begin(guarding, s, stage, ZERO - 1)
     _search(guarding, stage)

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from ..systems import Model, System
 from ..systems.interval import Interval
-from ..systems.model import Record, constant, finite_or
+from ..systems.model import Record, constant
 from ..systems.structure import Structure
 from .backup import Backup
 from .clearance import Judgement, judge
+from .drift import Drift
 from .kernels import FAILED, FOR_EVER, FOR_HORIZON, HEADER, PAUSED
 from .path import Course, Progress, next_arc
 from .rounding import ROUNDING, room_at
@@ -39,8 +40,6 @@ class Plan(Record):
     steps: Tensor
     elapsed: Tensor  # share of the current step
     piece: Tensor
-    slowest: Tensor  # least squared travel per step so far under the backup
-    watched: Tensor  # steps since the outcome was last in doubt
     path: Tensor  # a bound on how far the position has travelled
     crossing: (
         Tensor  # for a plan with no cushion that has ended: the share of its last piece before a margin is crossed
@@ -52,9 +51,9 @@ class Plan(Record):
     magnitudes: Tensor
     course: Tensor  # packed
     tube: Tensor  # packed
+    drift: Tensor  # packed
     floor: Tensor  # least clearance allowed
     lowest: Tensor  # least clearance seen
-    least: Tensor  # least margins seen while the plan was not slowing down
 
 
 @dataclass(frozen=True)
@@ -84,9 +83,10 @@ class FollowPlan:
 
     def shapes(self, model: Model) -> list[tuple[int, ...]]:
         packed = [
-            (sum(map(math.prod, shapes)),) for shapes in (Course.shapes(model), Tube.shapes(self.terminal.tracking))
+            (sum(map(math.prod, shapes)),)
+            for shapes in (Course.shapes(model), Tube.shapes(self.terminal.tracking), Drift.shapes(self.structure))
         ]
-        return [*[()] * HEADER, *[(model.m,)] * 2, *[(model.n,)] * 2, *packed, *[(self.structure.branches,)] * 3]
+        return [*[()] * HEADER, *[(model.m,)] * 2, *[(model.n,)] * 2, *packed, *[(self.structure.branches,)] * 2]
 
     def size(self, model: Model) -> int:
         return sum(map(math.prod, self.shapes(model)))
@@ -119,7 +119,7 @@ class FollowPlan:
             tube = tube.changed(remainder=torch.where(taken, remainder, tube.remainder))
             tube = tube.grown(feedback).where(step_ends, tube)
 
-        path, before = plan.path, plan.tube
+        path, before = plan.path, plan
         if self.position:
             legs = arc.duration * arc.velocities.size, torch.where(step_ends, after.state - arc.end, 0.0)
             path = path + torch.where(taken, sum(leg[list(self.position)].norm() for leg in legs), 0.0)
@@ -137,7 +137,7 @@ class FollowPlan:
             lowest=torch.where(taken, torch.minimum(plan.lowest, judged.clearance), plan.lowest),
         )
         travel = (arc.end - arc.start) / plan.piece
-        plan = self._concluded(model, plan, tube, before, travel, room, step_ends)
+        plan = self._concluded(model, before, plan, travel, step_ends)
         verdict = torch.where(failed, FAILED, plan.verdict)
         if self.position is not None:
             verdict = torch.where(step_ends & (verdict == 0), PAUSED, verdict)
@@ -160,54 +160,41 @@ class FollowPlan:
         chosen = torch.where(plan.steps < plan.hold, plan.action, backup).clamp(allowed.low, allowed.high)
         return torch.where(starts, chosen, plan.action), ~starts | (allowed.low <= allowed.high).all()
 
-    def _concluded(
-        self, model: Model, plan: Plan, tube: Tube, before: Tensor, travel: Tensor, room: Tensor, step_ends: Tensor
-    ) -> Plan:
-        """The plan with its verdict, if one is due: after a safe step under the backup."""
-        structure, when, due = self.structure, model.calculus.when, step_ends & (plan.steps > plan.hold)
-        relevant, steered = constant(structure.relevant), constant(structure.at_stake)
-        resting = ((travel.abs() <= room / 4) | ~relevant).all()
-        moving = ~(travel.abs() <= STILL * plan.magnitudes) & relevant
-        own_travel = torch.where(steered, travel, 0.0)
-        speed, patience = own_travel @ own_travel, max(1000, 10 * self.horizon)
-        slowing = (speed < plan.slowest * (1 - 1e-9)) & (plan.steps < patience)
+    def _concluded(self, model: Model, before: Plan, plan: Plan, travel: Tensor, step_ends: Tensor) -> Plan:
+        """The plan with its verdict, if it has one. `travel` is that of the last piece, scaled to a step."""
+        structure, terminal, patience = self.structure, self.terminal, max(1000, 10 * self.horizon)
+        room, on_backup = room_at(before.state, before.magnitudes), step_ends & (plan.steps > plan.hold)
+        moving = ~(travel.abs() <= STILL * plan.magnitudes) & constant(structure.relevant)
+        travel, still = torch.where(moving, travel, 0.0), ~moving.any()
 
-        # The horizon starts over for as long as the steered entries slow down or lose ground on a margin.
-        active, losing, least = (moving & steered).any(), torch.tensor(False), plan.least
-        if not self.accepts_drift:
-            looks = due & active & ~slowing
-            values = model.branches(plan.state)
-            rises = finite_or(model.derivative(model.branches, plan.state, own_travel[:, None])[:, 0], 0.0)
-            values, rises = when(looks, torch.stack([values, rises]))
-            new_lows = (rises < 0) & (values < least + rises / 2)
-            losing, least = new_lows.any(), torch.where(new_lows, values, least)
-            if not model.backup and not model.choices:  # those may circle or chatter, but this one is meant to stop
-                losing = losing | ((rises < 0).any() & (own_travel.abs() > room / 10).any())
-        watched = torch.where(active & (slowing | losing), 0.0, plan.watched + 1)
+        counted = (plan.floor > -math.inf) & on_backup & (not self.accepts_drift)
+        drift, slowing, losing = Drift.unpack(plan.drift, Drift.shapes(structure)).after(
+            model, structure, plan.state, travel, room, counted, plan.steps < patience
+        )
         verdict = torch.where(plan.steps >= 20 * patience, FAILED, 0.0)
-        # With no graph nothing can be proved, and a plan that has stopped is taken to stay so.
-        stopped = ~moving.any() & (not structure.known and not self.terminal.tracking)
-        verdict = torch.where((watched >= self.horizon) | stopped, FOR_HORIZON, verdict)
+        verdict = torch.where(drift.watched >= self.horizon, FOR_HORIZON, verdict)
+        if terminal.tracking:  # once the tube has stopped shrinking too, waiting cannot help
+            earlier, later = (Tube.unpack(each.tube, Tube.shapes(terminal.tracking)) for each in (before, plan))
+            verdict = torch.where(still & ~(later.strayed < 0.99 * earlier.strayed).any(), FAILED, verdict)
+        elif not structure.known:  # nothing can be proved, so a plan that has stopped is taken to stay so
+            verdict = torch.where(still, FOR_HORIZON, verdict)
+        plan = plan.changed(verdict=verdict, drift=drift.pack()).where(on_backup, plan)
+        if not terminal.standstill and not terminal.holding:
+            return plan
 
-        verdict, lowest = torch.where(due, verdict, 0.0), plan.lowest
-        if self.terminal.standstill or self.terminal.holding:
-            looks = (
-                step_ends if self.terminal.chatters else due & (resting | ((plan.steps % SLOW_STEPS == 0) & slowing))
-            )
-            found, lasts, clearance, reach = self.terminal.reached(
-                model, plan.state, plan.action, room, tube, plan.steps, resting, plan.floor
-            )
-            if self.position:  # the others keep clear of no more than this
-                found = found & (reach <= room)[list(self.position)].all()
-            results = when(looks, torch.cat([torch.stack([found, lasts]), clearance]))
-            found, lasts = results[0] > 0, (results[1] > 0) & structure.known
-            if self.terminal.tracking:  # once the tube has stopped shrinking too, waiting cannot help
-                fades = (tube.strayed < 0.99 * Tube.unpack(before, Tube.shapes(self.terminal.tracking)).strayed).any()
-                verdict = torch.where(due & ~moving.any() & ~fades, FAILED, verdict)
-            verdict = torch.where(found & (lasts | ~losing), torch.where(lasts, FOR_EVER, FOR_HORIZON), verdict)
-            lowest = torch.where(found, torch.minimum(lowest, results[2:]), lowest)
-        watch = plan.changed(watched=watched, slowest=torch.minimum(plan.slowest, speed))
-        return watch.where(due, plan).changed(verdict=verdict, least=least, lowest=lowest)
+        resting = (travel.abs() <= room / 4).all()
+        due = step_ends if terminal.chatters else on_backup & (resting | (slowing & (plan.steps % SLOW_STEPS == 0)))
+        tube = Tube.unpack(plan.tube, Tube.shapes(terminal.tracking))
+        found, lasts, clearance, reach = terminal.reached(
+            model, plan.state, plan.action, room, tube, plan.steps, resting
+        )
+        found = found & ((clearance >= plan.floor) | (plan.floor == -math.inf)).all()
+        if self.position:  # the others keep clear of no more than this
+            found = found & (reach <= room)[list(self.position)].all()
+        verdict = torch.where(lasts & structure.known, FOR_EVER, torch.where(losing, 0.0, FOR_HORIZON)) * found
+        verdict, clearance = model.calculus.when(due, torch.cat([verdict[None], clearance])).split([1, len(clearance)])
+        ended = plan.changed(verdict=verdict[0], lowest=torch.minimum(plan.lowest, clearance))
+        return ended.where(verdict[0] > 0, plan)
 
 
 def _outcome(judged: Judgement) -> Tensor:

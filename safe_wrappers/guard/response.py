@@ -39,7 +39,7 @@ class Response:
         total, own = np.abs(self.first[:steps] @ pushes).sum(axis=0), np.abs(self.first).sum(axis=0)
         for power in self._powers(steps):  # the next N responses are the first N, times the N-th power
             total, own = _capped(total + own @ np.abs(power @ pushes)), _capped(own + own @ np.abs(power))
-        return total
+        return np.array(total)
 
     def peak(self, steps: int | None = None) -> Floats:
         """The largest |CΦᵏ|, likewise."""

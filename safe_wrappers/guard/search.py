@@ -170,7 +170,7 @@ class _Stage:
         lookahead, straight = _pick(self.guard.variants, variant)
         return Plan.zeros(list(self.guard.plan_shapes)).changed(
             **{"hold": 1, "cushion": 1, "authority": RESERVE, "piece": 1} | settings,
-            **{"lookahead": lookahead, "straight": straight, "slowest": math.inf, "lowest": 1, "least": math.inf},
+            **{"lookahead": lookahead, "straight": straight, "lowest": 1},
             **{"action": action, "state": self.given.state, "magnitudes": self.given.magnitudes, "floor": floor},
         )
 

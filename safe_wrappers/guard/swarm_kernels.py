@@ -94,7 +94,7 @@ def _start_plan(swarm: Swarm, i: int, plan: Vector) -> None:
     for j in range(s.m):
         aim = note[NOTES + j] if note[SHARE] == RETREAT else swarm.proposals[i, j]
         plan[HEADER + j] = aim if note[SHARE] == 1.0 else fallback[j] + abs(note[SHARE]) * (aim - fallback[j])
-    floors, crossed = vector(plan, len(plan) - 3 * s.branches, s.branches), False
+    floors, crossed = vector(plan, len(plan) - 2 * s.branches, s.branches), False
     for j in range(s.k):
         crossed |= leeways[j] < 0.0
     for j in range(s.branches):
@@ -165,7 +165,7 @@ def _conclude(swarm: Swarm, i: int, plan: Vector) -> None:
     elif note[STAGE] == MEASURING:
         cramped = False
         for j in range(s.branches):
-            swarm.floors[i, j] = floor_after(plan[len(plan) - 2 * s.branches + j])
+            swarm.floors[i, j] = floor_after(plan[len(plan) - s.branches + j])
             cramped |= swarm.floors[i, j] < 1.0
         note[STAGE], note[SHARE] = MEASURED, note[RESUME]
         if not cramped:

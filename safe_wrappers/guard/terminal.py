@@ -1,6 +1,5 @@
 """Where a plan may end: the terminal sets that suit a system, and the test that a plan has reached one."""
 
-import warnings
 from dataclasses import dataclass
 from functools import partial
 
@@ -47,9 +46,8 @@ class TerminalSets:
         tube: Tube,
         steps: Tensor,
         resting: Tensor,
-        floor: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Whether a set is proved and keeps the floor; whether it lasts; its clearance; and how far from x it reaches.
+        """Whether a set is proved; whether it lasts; its clearance; and how far from x it reaches.
 
         A proof says that some action exists, but it is the backup that will act. So a set counts only once the backup
         does much the same: it has all but stopped, or the set needs no feedback, or chatter will never let it stop.
@@ -65,20 +63,13 @@ class TerminalSets:
             box, radius = Interval(centre, centre).where(takes, box), torch.where(takes, width, radius)
             found, lasts = found | takes, lasts | (takes & feedback.lasts)
         clearance = Margins.over(model, box, room, radius if self.holding else None).clearance
-        return found & ((clearance >= floor) | (floor == -torch.inf)).all(), lasts, clearance, (box + -x).size + radius
+        return found, lasts, clearance, (box + -x).size + radius
 
 
 def _design(system: System, backend: Backend, structure: Structure) -> TerminalSets:
     model, horizon = backend.model, system.horizon_steps
     if model.disturbance and np.array(model.disturbance)[structure.relevant].any():
         feedback = LinearModel(backend, structure, _reference(system, structure), horizon).active()
-        if feedback.reserve >= 1:
-            warnings.warn(
-                f"The inputs cannot resist disturbance={list(model.disturbance)}: cancelling it takes "
-                f"{feedback.reserve:.0%} of their range, so few states can be "
-                "certified, or none. It bounds the error of one step: check its size, or widen the action bounds.",
-                stacklevel=2,
-            )
         return TerminalSets(None, (feedback,), feedback)
     if not structure.known or not (structure.relevant & structure.moving).any():
         return TerminalSets(None, (), None, bool(model.choices))
@@ -104,4 +95,5 @@ def _reference(system: System, structure: Structure) -> Floats:
     if (point := find_equilibrium(backend, structure, system.equilibrium)) is not None:
         return point
     low, high = np.split(backend.sample(Model.limits, system.example[None])[0], 2)
-    return np.r_[system.example, np.nan_to_num((low + high) / 2, posinf=0, neginf=0).clip(low, high)]
+    with np.errstate(invalid="ignore"):
+        return np.concatenate([system.example, np.nan_to_num((low + high) / 2, posinf=0, neginf=0).clip(low, high)])

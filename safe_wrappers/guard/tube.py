@@ -20,7 +20,7 @@ from ..systems.model import Record, constant, finite_or
 from .feedback import Feedback, slopes
 from .linear import inverse
 
-ITERATIONS = 3
+ITERATIONS = 4
 SPARE = 1.1  # by which an estimate of the remainder is raised before it is checked
 SCOPE = 2.0  # and likewise of the tube over which it is bounded
 

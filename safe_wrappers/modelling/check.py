@@ -79,7 +79,7 @@ def _violation(step: int, info: dict[str, Any], uncertified: int) -> str:
             f"The environment reported a cost at step {step}, where the least margin is {info['least_margin']:.3g}. "
             "h0 leaves out something that the environment counts as unsafe: add it, or allow for the robot's size."
         )
-    remedy = "Give the System a backup= or a longer horizon=." if uncertified else "Keep the guard on, and h0 smooth."
+    remedy = "Give the System a backup= or a longer horizon=." if uncertified else "Keep the guard on."
     return (
         f"A margin fell to {info['least_margin']:.3g} at step {step}, after {uncertified} uncertified steps. {remedy}"
     )

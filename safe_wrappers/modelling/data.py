@@ -1,6 +1,6 @@
 """Short trajectories inside the safe set, under random held actions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -44,8 +44,8 @@ def collect(probe: Probe, margins: System, steps: int, flt: SafetyFilter | None 
 
     while len(rows) < steps:
         state, episode = _safe_start(probe, is_safe), len(rows)
-        length, hold = (FILTERED_LENGTH, probe.random.choice([LONGEST_HOLD, LENGTH])) if flt else (LENGTH, LONGEST_HOLD)
-        for inputs in islice(probe.held_inputs(hold), min(length, steps - len(rows))):
+        policy = _filtered_policy(probe) if flt else islice(probe.held_inputs(LONGEST_HOLD), LENGTH)
+        for inputs in islice(policy, steps - len(rows)):
             inputs = probe.as_executed(flt(state, inputs).action) if flt else inputs
             after, ended = probe.step(inputs)
             rows.append((state, inputs, after, episode))
@@ -54,6 +54,15 @@ def collect(probe: Probe, margins: System, steps: int, flt: SafetyFilter | None 
             if ended or violated:
                 break
     return Transitions._make(map(np.array, zip(*rows, strict=True))), violations
+
+
+def _filtered_policy(probe: Probe) -> Iterable[Floats]:
+    """Random inputs; or one corner of their bounds and then the opposite, which reaches the top speeds allowed."""
+    if (hold := probe.random.choice([0, LONGEST_HOLD, LENGTH])) > 0:
+        return islice(probe.held_inputs(hold), FILTERED_LENGTH)
+    corner = probe.random.random(len(probe.low)) < 0.5
+    sides = (probe.as_executed(np.where(side, probe.low, probe.high)) for side in (corner, ~corner))
+    return [inputs for inputs in sides for _ in range(FILTERED_LENGTH // 2)]
 
 
 def _safe_start(probe: Probe, is_safe: Callable[[Floats], bool]) -> Floats:

@@ -1,5 +1,6 @@
 """Whether a learned model is good enough to filter with, judged on steps that it was not fitted to."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,7 +77,9 @@ def assess(system: System, tests: Transitions, steps: int, violations: int, weig
     )
     differences = (after - before) / system.dt
     misses = np.nanmean(np.abs((first + last) / 2 - differences), axis=0) / (np.abs(differences).mean(axis=0) + 1e-300)
-    recoverable = DYSFilter(system).certifies(tests.states[:: len(tests.states) // 200 + 1]).mean()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The inputs cannot resist")  # the report says so
+        recoverable = DYSFilter(system).certifies(tests.states[:: len(tests.states) // 200 + 1]).mean()
     feedback = TerminalSets.of(system, system.structure).tracking
     return ModelReport(
         steps=steps,

@@ -27,7 +27,7 @@ def simulated_system(
     dt: float | None = None,
     **options: Any,
 ) -> System:
-    """The `System` of an environment whose state can be saved and restored. Safety is judged at its steps.
+    """The `System` of an environment whose state can be saved and restored. Between steps, it is taken to go straight.
 
     The guard steps a copy of the simulator, with an LQR about an equilibrium as the backup, and the rows
     come from local Jacobians. MuJoCo's state is its positions and then its velocities.

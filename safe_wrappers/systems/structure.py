@@ -30,7 +30,8 @@ class Structure:
         jumps: (n,), the entries in which `step` may be discontinuous.
         steered: (n,), the entries that actions can reach.
         relevant: (n,), the entries that can reach a margin or an action bound.
-        inert: (n,), the entries that the dynamics do not depend on, such as a position on level ground.
+        inert: (n,), the entries that the dynamics do not depend on, such as a position on level ground. With no
+            graph they are found by sampling, and only choose where a backup stops.
         known: Whether the dynamics have a graph, so that they can be bounded.
     """
 
@@ -68,11 +69,11 @@ def find_structure(backend: Backend, has_margins: bool) -> Structure:
     n, m, k = backend.model.n, backend.model.m, backend.model.k
     facts = backend.facts(_everything, n + m)
     velocity, change, limits, reads, branches = np.split(facts.reads, np.cumsum([n, n, 2 * m, k]))
-    feeds, pushed, links = velocity[:, :n], velocity[:, n:].any(axis=1), velocity | change
-    steered = _closure(links[:, :n], links[:, n:].any(axis=1))
-    relevant = _closure(links[:, :n].T, np.vstack([reads, limits])[:, :n].any(axis=0))
+    feeds, pushed, links = velocity[:, :n], velocity[:, n:].max(axis=1), velocity | change
+    steered = _closure(links[:, :n], links[:, n:].max(axis=1))
+    relevant = _closure(links[:, :n].T, np.vstack([reads, limits])[:, :n].max(axis=0))
     reads, known = reads[:, :n], backend.knows_dynamics
-    if has_margins and not (reads & steered).any():
+    if known and has_margins and not (reads & steered).any():
         raise ValueError(
             "No action can ever influence a margin: no input reaches a state entry that h0 reads, so no filter "
             "could protect it. Check f, g and h0."
@@ -85,9 +86,10 @@ def find_structure(backend: Backend, has_margins: bool) -> Structure:
     order = int(max(1, *degrees, *depths[reads.any(axis=0) & (depths < np.inf)]))
     moving = ~(facts.vanishes[:n] & facts.vanishes[n : 2 * n])
     jumps = facts.jumps[n : 2 * n]
+    inert = ~feeds.max(axis=0)
     if not known:
         moving = jumps = relevant = np.ones(n, bool)
-    inert = ~feeds.any(axis=0)
+        inert = ~(backend.sample(_influences, probe_states(n, 64)) > 0).max(axis=0)
     return Structure(
         degrees, order, len(branches), reads, feeds, pushed, moving, jumps, steered, relevant, inert, known
     )
@@ -96,6 +98,11 @@ def find_structure(backend: Backend, has_margins: bool) -> Structure:
 def _everything(model: Model, row: Tensor) -> Tensor:
     x = row[: model.n]
     return torch.cat([model.velocity_at(row), model.change_at(row), model.limits(x), model.h0(x), model.branches(x)])
+
+
+def _influences(model: Model, x: Tensor) -> Tensor:
+    action = torch.linspace(0.3, 0.9, model.m).sqrt()
+    return model.jacobian(lambda state: model.velocity(state, action), x).abs().nan_to_num().sum(dim=0)
 
 
 def _degrees(backend: Backend, least: Floats) -> tuple[int, ...]:

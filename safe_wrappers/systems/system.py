@@ -49,7 +49,7 @@ class System:
         high: Upper action bounds, likewise.
         actions: (count, m), in place of the bounds: the only actions allowed, in the order of a `Discrete` space.
         step: (x, u) → next state, where the simulator is not the flow of the ODE (Euler steps,
-            clipping). Safety is then judged at its samples.
+            clipping). Between its samples, the path follows f and g.
         backup: x → u, a feedback for the guard to fall back on, where the derived one cannot stop the system.
         equilibrium: A state at which an underactuated system can be held, for its LQR backup. By default
             one is searched for, starting from zero.

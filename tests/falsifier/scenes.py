@@ -105,7 +105,9 @@ def nonlinear(dice):
 
 
 def far_walls(dice, model):
-    return Scene(model, margins.walls(dice, "x", short(model.starts["x"][1] * dice.magnitude(1, 50))))
+    """They may be clamped, so that their slope gives no warning."""
+    walls = margins.walls(dice, "x", short(model.starts["x"][1] * dice.magnitude(1, 50)))
+    return Scene(model, dice.pick(walls, [f"clip({wall}, None, 1)" for wall in walls]))
 
 
 def unstable(dice):

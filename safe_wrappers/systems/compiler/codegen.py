@@ -19,12 +19,13 @@ from .lanes import LANES, run_in_lanes
 from .operations import DOUBLE
 from .schedule import Schedule
 
-LARGE_GRAPH = 60_000  # instructions; past this, optimising takes longer than users will wait
+LARGE_GRAPH = 20_000  # instructions; past this, optimising takes longer than users will wait
+LARGE_LOOP = 60_000  # the same for a routine that repeats, which repays more
 _SOURCES = ("codegen", "graph", "lanes", "operations", "schedule")
 
 
 def can_be_wide(function: Any) -> bool:
-    return bool(function.n_instructions() <= LARGE_GRAPH and function.nnz_in(1) >= LANES)
+    return bool(function.n_instructions() <= LARGE_LOOP // 2 and function.nnz_in(1) >= LANES)
 
 
 class MachineCode:
@@ -38,7 +39,7 @@ class MachineCode:
     def __init__(self, function: Any, repeats: bool, wide: bool, large: int = LARGE_GRAPH) -> None:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
-        optimise = function.n_instructions() <= large
+        optimise = function.n_instructions() <= (LARGE_LOOP if repeats else large)
         cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
         machine = binding.Target.from_default_triple().create_target_machine(
             cpu=cpu, features=features, opt=2 if optimise else 0, jit=True
