@@ -75,6 +75,22 @@ def test_bounds_are_exact_where_a_careless_one_would_freeze_a_robot(h0, low, hig
     assert lower_bound(h0, low, high) == pytest.approx(least)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda v: v * v.norm(),
+        lambda v: PERIOD[:2] * (0.3 - v).relu() * v,
+        lambda v: v * v.abs(),
+        torch.nn.functional.elu,
+    ],
+)
+def test_a_kink_is_not_taken_for_a_jump(function):
+    def steepest(model, row):
+        return model.calculus.slopes(function, Interval(-row, row), Interval(torch.eye(2), torch.eye(2))).size.flatten()
+
+    assert integrator(lambda x: x).backend().routine(steepest, 2)(np.full((1, 2), 0.5)).max() < 2
+
+
 def test_what_is_read_does_not_depend_on_where_it_shows():
     def h0(x):
         return torch.stack([(x[0] - 1e6).abs().clamp(max=1), torch.where(x[1] > 1e9, -1.0, 1.0), x[2] + x[0] - x[2]])

@@ -89,3 +89,39 @@ def test_bad_bounds_are_refused():
             point_mass(disturbance=bad)
     with pytest.raises(ValueError, match="exact model"):
         sw.MultiAgentSystem(point_mass(disturbance=0.01), apart, 2)
+
+
+def reactor(x):
+    rate = 7.2e10 * torch.exp(-8750 / x[1]) * x[0]
+    return torch.stack([1000 - x[0] - rate, 350 + 0.209 * rate - 3.09 * x[1]]) / 60
+
+
+AT_REST = {  # f, the entries that inputs push, h0, the System's options, and a state and an action that hold still
+    "boat": (
+        lambda x: torch.cat([x[2:], -0.4 * x[2:] * x[2:].norm()]), torch.eye(4)[:, 2:], lambda x: 100 - x[0],
+        {"disturbance": [0, 0, 0.01, 0.01]}, [0, 0, 0, 0], [0, 0]),
+    "bicycle": (
+        lambda x: x[3] * torch.stack([x[2].cos(), x[2].sin(), x[4].tan(), 0 * x[0], 0 * x[0]]), torch.eye(5)[:, 3:],
+        lambda x: 50 - x[0], {"disturbance": [0, 0, 0, 0.02, 0.01]}, [0, 0, 0, 0, 0], [0, 0]),
+    "reactor": (
+        reactor, torch.tensor([[0], [2.09 / 60]]), lambda x: torch.stack([345 - x[1], x[1] - 305]),
+        {"disturbance": [0, 0.01], "low": 270, "high": 320, "dt": 2.0}, [877.25, 324.475], [300]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", AT_REST)
+def test_a_nonlinear_system_may_rest_though_some_entries_are_not_pushed(name):
+    f, g, h0, options, state, action = AT_REST[name]
+    flt = sw.DYSFilter(
+        sw.System(f, lambda x: g, h0, **{"state_dim": len(g), "low": -1, "high": 1, "dt": 0.1} | options)
+    )
+    result = flt(state, action)
+    assert flt.certifies(state)
+    assert result.status == Status.UNCHANGED
+    assert result.safe_for == (10 if name == "bicycle" else np.inf)  # no feedback holds a parked one sideways
+
+
+def test_drag_does_not_hide_a_push_that_the_inputs_cannot_resist():
+    f, g = (lambda x: torch.stack([x[1], -0.4 * x[1]])), zoo.column(0, 1)
+    with pytest.warns(UserWarning, match="cannot resist"):
+        sw.DYSFilter(sw.System(f, g, lambda x: 100 - x[0], state_dim=2, low=-1, high=1, dt=0.1, disturbance=[0, 0.15]))

@@ -183,7 +183,8 @@ class SafetyFilter:
                 "The state is unsafe or past recovery, so no action can be certified. The filter applies "
                 "the action that best limits the harm, with status UNSAFE, and will not warn again. Start "
                 "where filter.certifies(state) holds (the wrappers take recoverable_starts=True), and check "
-                "the model and its dt. If it holds nowhere, give the System a backup= or a horizon=.",
+                "the model and its dt. If it holds nowhere, give the System a backup= or a horizon=; or, if it has "
+                "a disturbance=, the tube may be too wide: try a smaller one, or name an equilibrium=.",
                 UnsafeStateWarning,
                 stacklevel=3,
             )

@@ -65,11 +65,13 @@ class Judgement:
 def judge(
     model: Model, arc: Arc, room: Tensor, floor: Tensor, cushion: Tensor | float, tubes: tuple[Tensor, ...] = ()
 ) -> Judgement:
-    """Args:
-    room: How far rounding could move each state entry.
-    floor: The least clearance allowed.
-    cushion: A clearance that the piece must keep as well, or at least not wear down further.
-    tubes: How far disturbances could, at the two ends.
+    """Whether every branch keeps its floor along an arc.
+
+    Args:
+        room: How far rounding could move each state entry.
+        floor: The least clearance allowed.
+        cushion: A clearance that the piece must keep as well, or at least not wear down further.
+        tubes: How far disturbances could, at the two ends.
     """
     ends = zip((arc.start, arc.end), tubes or (None, None), strict=True)
     start, end = (Margins.over(model, Interval(x, x), room, tube) for x, tube in ends)
@@ -99,10 +101,8 @@ def _bounded(model: Model, arc: Arc, start: Tensor, end: Tensor, tubes: tuple[Te
     """Two lower bounds on each branch. Within a tube they hold along every line that keeps its place in the tube."""
     box, velocities = arc.box, arc.velocities
     if tubes:
-        box, velocities = (
-            box.widened(torch.maximum(*tubes)),
-            velocities.widened((tubes[1] - tubes[0]).abs() / arc.duration),
-        )
+        box = box.widened(torch.maximum(*tubes))
+        velocities = velocities.widened((tubes[1] - tubes[0]).abs() / arc.duration)
     rates = model.calculus.slopes(model.branches, box, velocities[:, None])[:, 0]
     fall, rise = arc.duration * (-rates.low).clamp(min=0), arc.duration * rates.high.clamp(min=0)
     meeting = ((start - end + rise) / (fall + rise)).clamp(0, 1)
@@ -111,7 +111,7 @@ def _bounded(model: Model, arc: Arc, start: Tensor, end: Tensor, tubes: tuple[Te
 
 
 def _sampled(model: Model, arc: Arc, start: Tensor, end: Tensor) -> Tensor:
-    """With no graph: the least of some samples, less what the steepest slope among them could take between two."""
+    """With no graph: the least of some samples, less the sharpest bend among them while halving may help."""
     values = torch.stack([model.branches(arc.point(i / SAMPLES)) for i in range(SAMPLES + 1)])
     changes = values.diff(dim=0)
     dip = torch.where(arc.duration > SMALLEST_SAMPLED_PIECE * model.dt, changes.diff(dim=0).abs().amax(dim=0), 0.0)

@@ -25,7 +25,7 @@ class Drift(Record):
 
     calmest: Tensor  # one over their least squared travel in a step
     watched: Tensor  # steps since the outcome was last in doubt
-    low: Tensor  # the ground that they have covered
+    low: Tensor  # the ground that they have covered since then
     high: Tensor
 
     @staticmethod
@@ -38,14 +38,13 @@ class Drift(Record):
         structure: Structure,
         x: Tensor,
         travel: Tensor,
-        room: Tensor,
         counted: Tensor,
         early: Tensor,
     ) -> tuple["Drift", Tensor, Tensor]:
         """One step later; whether the plan is slowing down; and whether it is losing ground.
 
         Args:
-            travel: In that step, with zeros for mere rounding.
+            travel: In that step; zeros if none of it is more than rounding.
             counted: The margins' branches on which ground can be lost.
             early: Whether slowing down is still a reason to wait.
         """
@@ -54,11 +53,11 @@ class Drift(Record):
         calm = 1 / (own @ own + 1e-300)
         slowing = (calm > self.calmest * (1 + 1e-9)) & own.any() & early
 
-        covered = Interval(place, place).where(self.calmest == 0, Interval(self.low, self.high))
+        covered = Interval(place, place).where(calm > self.calmest, Interval(self.low, self.high))
         advances = ~covered.widened(own.abs() / 2).contains(Interval(place, place))
         covered = Interval.spanning(covered.low, covered.high, place).where(advances, covered)
         if not model.backup and not model.choices:  # those may circle or chatter, but this one is meant to stop
-            advances = advances | (own.abs() > room[entries] / 10)
+            advances = own != 0
         heading = torch.eye(model.n)[:, entries] @ torch.where(advances, own, 0.0)
         losing = (
             model.calculus.when(~slowing & advances.any() & counted.any(), (_ahead(model, x, heading) & counted).any())

@@ -39,6 +39,8 @@ class LinearModel:
         spare: (m,), how far each input is from its bounds.
         rounding: (m,), half the widest gap between allowed commands.
         units: (t,), how far the inputs move each entry in a few steps.
+        varies: (t, t + m), the slopes that are not constant.
+        bends: (t + m,), the errors and commands that the slopes depend on.
         gain_varies: Whether the inputs' effect depends on the state, so that commands are matched to it.
         is_small: Whether it is worth bounding the model's second derivatives too.
         drifts: Whether an entry that is not tracked is pushed, and so strays without end.
@@ -60,6 +62,9 @@ class LinearModel:
         self.slopes = np.nan_to_num(backend.sample(formula, point[None]), posinf=0, neginf=0).reshape(t, -1)
         facts = backend.facts(formula, len(point))
         self.varies = facts.reads.any(axis=1).reshape(t, -1)
+        own = backend.facts(Model.change_at, len(point))
+        read = np.vstack([facts.reads, own.reads[own.jumps]]).max(axis=0)  # a jump leaves no trace in the slopes
+        self.bends = np.r_[read[self.entries], np.full(model.m, read[model.n :].any())]
         self.gain_varies = bool(self.varies[:, t:].any()) and not model.choices
         self.is_small = bool(model.disturbance or model.choices) and facts.size * (t + model.m) <= SMALL_GRAPH
 
@@ -209,8 +214,10 @@ class Feedback:
 
     @cached_property
     def reserve(self) -> float:
-        """The largest share of an input's range that the pushes take up within the horizon."""
-        used = self.response.total(self.pushes, self.linear.horizon).sum(axis=1)[-len(self.gain) :]
+        """The largest share of an input's range that the pushes take up while a certificate holds."""
+        used = self.response.total(self.pushes, None if self.lasts else self.linear.horizon).sum(axis=1)[
+            -len(self.gain) :
+        ]
         return float(self.linear.shares(used).max())
 
 

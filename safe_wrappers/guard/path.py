@@ -15,8 +15,8 @@ from ..systems.interval import Interval
 from ..systems.model import Record, constant
 from ..systems.structure import Structure
 
-SMALLEST_ENCLOSED_PIECE = 2.0**-16
-SMALLEST_BOUNDED_PIECE = 2.0**-3
+SMALLEST_ENCLOSED_PIECE = 2.0**-16  # a stiff system needs shorter pieces to be enclosed than to be integrated
+SMALLEST_BOUNDED_PIECE = 2.0**-3  # for a tube, which shorter pieces help little
 LEEWAY = 1e-5  # of its magnitude, that an entry is tried with in a step, so that a short enough piece always passes
 
 
@@ -73,10 +73,8 @@ class Arc:
     def point(self, share: float) -> Tensor:
         """On the cubic through its ends."""
         piece, travel = self._piece, self._piece.end - self._from.state
-        bow = (1 - share) * (self.duration * piece.start_velocity - travel) - share * (
-            self.duration * piece.end_velocity - travel
-        )
-        return self.start + share * (self.end - self.start) + share * (1 - share) * bow
+        first, last = (self.duration * velocity - travel for velocity in (piece.start_velocity, piece.end_velocity))
+        return self.start + share * (self.end - self.start + (1 - share) * ((1 - share) * first - share * last))
 
     def next(self, model: Model, halve: Tensor) -> tuple[Progress, Tensor]:
         """Where the next piece starts, and whether that is in the next step."""
@@ -93,18 +91,12 @@ class Arc:
 
 
 def next_arc(model: Model, structure: Structure, now: Progress, u: Tensor, magnitudes: Tensor) -> Arc:
-    x, duration, yes = now.state, now.piece * model.dt, torch.tensor(True)
-    if model.calculus.proves and not structure.known:  # a simulator has no flow, so its path is the chord
-        still = torch.zeros_like(x)
-        piece, box, velocities, enclosed = (
-            Piece(x, still, still, still, yes),
-            Interval(x, x),
-            Interval(still, still),
-            yes,
-        )
+    x, duration = now.state, now.piece * model.dt
+    if _is_simulator(model, structure):  # it has no flow, so its path is the chord
+        piece = Piece(x, 0 * x, 0 * x, 0 * x, torch.tensor(True))
     else:
         piece = flow(model, x, u, duration, magnitudes)
-        box, velocities, enclosed = _enclose(model, structure, x, u, duration, piece, magnitudes)
+    box, velocities, enclosed = _enclose(model, structure, x, u, duration, piece, magnitudes)
     error = 0 * piece.error if model.step else piece.error
     start, end, usable = x, piece.end, enclosed | (now.piece <= SMALLEST_ENCLOSED_PIECE)
     if model.step:
@@ -115,6 +107,10 @@ def next_arc(model: Model, structure: Structure, now: Progress, u: Tensor, magni
         box = _between(start, end, velocities, duration)
     usable = usable & (piece.accurate | (now.piece <= SMALLEST_PIECE))
     return Arc(start, end, duration, box, velocities, usable, enclosed, error, piece, now)
+
+
+def _is_simulator(model: Model, structure: Structure) -> bool:
+    return model.calculus.proves and not structure.known
 
 
 def _enclose(
@@ -154,7 +150,7 @@ def _course(
     x, first_try = now.state, (now.elapsed == 0) & (now.piece == 1)
     course = Course(torch.tensor(0.0), x, model.step(x, u), x).where(first_try, now.course)
     travel, last = piece.end - course.origin, model.dt * piece.end_velocity
-    if model.calculus.proves and not structure.known:
+    if _is_simulator(model, structure):
         travel = last = 2 * model.dt * (model.velocity(x, u).abs() + model.velocity(course.target, u).abs())
     # A gap is part of the path unless the step can jump there, and the flow never moves the entry as fast.
     gap, fastest = course.target - piece.end, torch.stack([travel, last, 2 * travel - last]).abs().amax(dim=0)

@@ -116,7 +116,7 @@ class FollowPlan:
         after, step_ends = arc.next(model, judged.halve)
         step_ends = step_ends & ~failed
         if feedback:
-            tube = tube.changed(remainder=torch.where(taken, remainder, tube.remainder))
+            tube = tube.changed(remainder=torch.where(taken | ~bounded, remainder, tube.remainder))
             tube = tube.grown(feedback).where(step_ends, tube)
 
         path, before = plan.path, plan
@@ -165,36 +165,37 @@ class FollowPlan:
         structure, terminal, patience = self.structure, self.terminal, max(1000, 10 * self.horizon)
         room, on_backup = room_at(before.state, before.magnitudes), step_ends & (plan.steps > plan.hold)
         moving = ~(travel.abs() <= STILL * plan.magnitudes) & constant(structure.relevant)
-        travel, still = torch.where(moving, travel, 0.0), ~moving.any()
+        still, active = ~moving.any(), (moving & constant(structure.steered)).any()
 
         counted = (plan.floor > -math.inf) & on_backup & (not self.accepts_drift)
         drift, slowing, losing = Drift.unpack(plan.drift, Drift.shapes(structure)).after(
-            model, structure, plan.state, travel, room, counted, plan.steps < patience
+            model, structure, plan.state, active * travel, counted, plan.steps < patience
         )
         verdict = torch.where(plan.steps >= 20 * patience, FAILED, 0.0)
         verdict = torch.where(drift.watched >= self.horizon, FOR_HORIZON, verdict)
-        if terminal.tracking:  # once the tube has stopped shrinking too, waiting cannot help
-            earlier, later = (Tube.unpack(each.tube, Tube.shapes(terminal.tracking)) for each in (before, plan))
-            verdict = torch.where(still & ~(later.strayed < 0.99 * earlier.strayed).any(), FAILED, verdict)
-        elif not structure.known:  # nothing can be proved, so a plan that has stopped is taken to stay so
+        if not structure.known and not terminal.tracking:  # nothing can be proved, so what stops is taken to stay so
             verdict = torch.where(still, FOR_HORIZON, verdict)
         plan = plan.changed(verdict=verdict, drift=drift.pack()).where(on_backup, plan)
         if not terminal.standstill and not terminal.holding:
             return plan
 
-        resting = (travel.abs() <= room / 4).all()
+        resting = ((travel.abs() <= room / 4) | ~moving).all()
         due = step_ends if terminal.chatters else on_backup & (resting | (slowing & (plan.steps % SLOW_STEPS == 0)))
         tube = Tube.unpack(plan.tube, Tube.shapes(terminal.tracking))
         found, lasts, clearance, reach = terminal.reached(
             model, plan.state, plan.action, room, tube, plan.steps, resting
         )
-        found = found & ((clearance >= plan.floor) | (plan.floor == -math.inf)).all()
+        fits = ((clearance >= plan.floor) | (plan.floor == -math.inf)).all()
         if self.position:  # the others keep clear of no more than this
             found = found & (reach <= room)[list(self.position)].all()
         verdict = torch.where(lasts & structure.known, FOR_EVER, torch.where(losing, 0.0, FOR_HORIZON)) * found
+        verdict = torch.where(fits, verdict, 0.0)
+        if terminal.tracking:  # a set that does not fit never will, once the plan is still and the tube stops shrinking
+            shrinks = (tube.strayed < 0.99 * Tube.unpack(before.tube, Tube.shapes(terminal.tracking)).strayed).any()
+            verdict = torch.where(found & ~fits & still & ~shrinks, FAILED, verdict)
         verdict, clearance = model.calculus.when(due, torch.cat([verdict[None], clearance])).split([1, len(clearance)])
         ended = plan.changed(verdict=verdict[0], lowest=torch.minimum(plan.lowest, clearance))
-        return ended.where(verdict[0] > 0, plan)
+        return ended.where(verdict[0] != 0, plan)
 
 
 def _outcome(judged: Judgement) -> Tensor:

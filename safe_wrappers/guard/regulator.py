@@ -14,8 +14,8 @@ from torch import Tensor
 from .._arrays import Floats
 from ..barriers import default_rate
 from ..systems import Backend, Model
-from ..systems.model import constant
-from ..systems.structure import Structure
+from ..systems.model import constant, margins_at
+from ..systems.structure import Structure, probe_states
 from .linear import controllable
 
 FASTEST = 6.0  # decay per step of the top rung
@@ -126,15 +126,26 @@ def _ladder(A: Floats, B: Floats, dt: float) -> dict[float, tuple[Floats, Floats
     return rungs
 
 
-def find_equilibrium(backend: Backend, structure: Structure, named: Floats | None) -> Floats | None:
-    """A state and an action that holds it, end to end: the safe one nearest to zero that Newton's method finds."""
+def find_equilibrium(backend: Backend, structure: Structure, named: Floats | None, far: bool = False) -> Floats | None:
+    """A state and an action that holds it, end to end: the safe one nearest to zero that Newton's method finds.
+
+    With `far`, it starts from safe states of all sizes, as a process in kelvin or pascals needs.
+    """
     model, moving = backend.model, structure.at_stake
     starts = np.random.default_rng(0).normal(size=(STARTS, model.n)) * np.linspace(0, 3, STARTS)[:, None]
+    if far:
+        starts = probe_states(model.n, 100 * STARTS)
+        unsafe = ~(backend.sample(margins_at, starts) > 0).all(axis=1)
+        starts = starts[np.argsort(unsafe, kind="stable")[:STARTS]]
     starts = named[None] if named is not None else starts if backend.typical_states is None else backend.typical_states
     low, high, _ = np.split(backend.sample(_limits, starts), [model.m, 2 * model.m], axis=1)
     points = np.hstack(
         [starts, (np.maximum(low, np.minimum(high, 0) - 1) + np.minimum(high, np.maximum(low, 0) + 1)) / 2]
     )
+    if far:
+        shares = np.random.default_rng(0).random(low.shape)
+        with np.errstate(invalid="ignore"):
+            points[:, model.n :] = np.where(np.isfinite(high - low), low + shares * (high - low), points[:, model.n :])
     unknown = np.r_[moving & (named is None), np.ones(model.m, bool)]
     trust = np.r_[np.ones(model.n), np.nan_to_num(high - low, posinf=1e3).max(axis=0)][
         unknown
@@ -145,7 +156,9 @@ def find_equilibrium(backend: Backend, structure: Structure, named: Floats | Non
                 np.nan_to_num(part[:, moving], posinf=0, neginf=0) for part in _linearise(backend, points)
             )
             change = (np.linalg.pinv(slopes[..., unknown], 1e-8) @ travel[..., None])[..., 0]
-            change /= np.abs(change / trust).max(axis=1, keepdims=True).clip(min=1)
+            change /= (
+                np.abs(change / (trust + far * np.abs(points[:, unknown]) / 4)).max(axis=1, keepdims=True).clip(min=1)
+            )
             points[:, unknown] -= change
 
     states, actions = np.split(points, [model.n], axis=1)

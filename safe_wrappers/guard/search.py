@@ -34,11 +34,13 @@ from .plan import FollowPlan, Plan
 EXTRAS = (1.0, 1 / 32, *(0.5**count for count in range(1, 8)))
 """What each try adds to the proposal's share: all of it, a probe, and seven bisections."""
 RETREATS = (
-    *((hold, share, 1.0) for hold, share in ((1, 1), (2, 1), (4, 1), (1, 0.4), (8, 1), (16, 1), (32, 1), (3, 0.4))),
-    *((1, 1, 3 ** (sixths / 6)) for sixths in (3, 1, 5, 2, 4, -2)),
+    *((hold, 1, 1, 1) for hold in (1, 2, 4, 8)),
+    *((hold, *move, 1) for hold in (1, 2, 4) for move in ((0, 1), (1, 0.4), (0.5, 1), (0, 0.5), (1, 0.15))),
+    *((hold, 1, 1, 1) for hold in (16, 32)),
+    *((1, 1, 1, 3 ** (sixths / 6)) for sixths in (3, 1, 5, 2, 4, -2)),
 )
-"""For each round of winning ground back: the steps for which a move is held, how much of it is made, and a factor on
-the backup's lookahead, which fills the gaps between its variants."""
+"""For each round of winning ground back: the steps for which a move is held; how much of the best action so far it
+starts from; how far it goes; and a factor on the backup's lookahead, which fills the gaps between its variants."""
 USUAL_RETREATS = 5  # rounds, after which any certified plan will do
 TIE = 1e-6  # so that rounding does not choose between plans that are alike
 HELD_STILL = 0.05  # share of the proposal
@@ -148,7 +150,10 @@ class Guard:
         stages[BLEND] = _Blend(self, given, CHANGED)
         if self.retreats:
             stages[RETREAT] = _Retreat(self, given, CHANGED)
-        stages[PROPOSE_AT_ALL] = _Propose(self, given, LIMIT_HARM, 0.0)  # such as a lift-off from the very boundary
+        if chatters := bool(self.choices) and not self.disturbed:  # chatter takes ground as a push does, but slowly
+            stages[WIN_BACK] = _WinBack(self, given, LIMIT_HARM)
+        # For a lift-off from the very boundary, where the backup alone cannot be proved to hold.
+        stages[PROPOSE_AT_ALL] = _Propose(self, given, WIN_BACK if chatters else LIMIT_HARM, 0.0)
         stages[LIMIT_HARM] = _LimitHarm(self, given, LOST)
         return stages
 
@@ -321,16 +326,16 @@ class _LimitHarm(_Hold):
 class _WinBack(_Hold):
     """A backup only stops, so a push can take ground from it. This looks for the certified plan with most clearance.
 
-    It cannot be less than nothing: the plan of a step ago, with its feedback's correction, is still certified. But
-    a call has no memory of that plan, so this is a search, and the clearance that proposals keep is its slack.
+    One exists: the plan of a step ago, with its feedback's correction. But a call has no memory of that plan, so
+    this is a search, and the clearance that proposals keep is its slack.
     """
 
     def start(self, search: Search) -> Plan:
         groups, move = _divided(search.tries, self._count)
         rounds, variant = _divided(groups, len(self.guard.variants))
-        hold, share, stretch = _pick(RETREATS, rounds)
+        hold, kept, share, stretch = _pick(RETREATS, rounds)
         hold = torch.where((hold == 1) & (move == 0), 0.0, hold)
-        plan = self._plan(self._varied(search.fallback, move, share), variant, 0.0, hold=hold, cushion=-math.inf)
+        plan = self._plan(self._varied(kept * search.fallback, move, share), variant, 0.0, hold=hold, cushion=-math.inf)
         return plan.changed(lookahead=stretch * plan.lookahead)
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
@@ -344,7 +349,7 @@ class _WinBack(_Hold):
 
 
 def _pick(table: Table, index: Tensor | int) -> Tensor:
-    return (torch.arange(len(table)) == index).double() @ torch.tensor(table)
+    return (torch.arange(len(table)) == index).double() @ torch.tensor(table, dtype=torch.float64)
 
 
 def _divided(count: Tensor, size: int) -> tuple[Tensor, Tensor]:

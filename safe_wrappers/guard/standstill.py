@@ -55,14 +55,13 @@ class Standstill:
         if idly[relevant].all() and (not model.choices or (0.0,) * model.m in model.choices):
             return Standstill(structure, speeds, speeds, True, free)
         balanced = speeds | (relevant & ~always)
-        return (
-            Standstill(structure, speeds, balanced, False, free)
-            if balanced.sum() <= model.m and not model.choices
-            else None
-        )
+        if balanced.sum() > model.m or model.choices:
+            return None
+        return Standstill(structure, speeds, balanced, False, free)
 
     def __call__(self, model: Model, x: Tensor, u: Tensor, room: Tensor, resting: Tensor) -> tuple[Interval, Tensor]:
         """A box that the system need never leave, and whether that is proved. u is the backup's last action."""
+        # The proofs bound the model over a trial box, sized by what still moves, and must then stay inside it.
         speeds = constant(self.speeds)
         excess = torch.where(speeds, x.abs() / room, 0.0).max()
         travel = torch.where(constant(self.structure.relevant), model.dt * model.change_at(torch.cat([x, u])), 0.0)
@@ -77,14 +76,11 @@ class Standstill:
         if self.idles:
             coast, coasts = self._coast(model, x, room, excess, trial)
             coasts = coasts & (resting | (u == 0).all()) & self._fits(coast, trial)
-            box, proved = (
-                box.where(proved, coast),
-                (proved | coasts) & model.allowed(trial).contains(Interval.around(torch.zeros(model.m))).all(),
-            )
+            may_idle = model.allowed(trial).contains(Interval.around(torch.zeros(model.m))).all()
+            box, proved = box.where(proved, coast), (proved | coasts) & may_idle
         if model.step:  # the path bows out from the chord
-            box = box.widened(
-                model.dt / 4 * model.calculus.bounds(model.velocity_at, trial.beside(Interval(u, u))).width
-            )
+            velocities = model.calculus.bounds(model.velocity_at, trial.beside(Interval(u, u)))
+            box = box.widened(model.dt / 4 * velocities.width)
         return box, proved
 
     def _fits(self, box: Interval, trial: Interval) -> Tensor:
@@ -104,6 +100,7 @@ class Standstill:
             axes = torch.diag(held.width / 2)[:, : model.n]
             changes = calculus.slopes(model.change_at, held, Interval(axes, axes)).size.sum(dim=1)
             rates = Interval.around(model.change_at(held.middle), changes)
+        # With u + steering·y as the action, y ↦ y − (rate − wanted rate) maps |y| ≤ radius into itself.
         residual = (rates.size + torch.where(speeds, x.abs() / model.dt, 0.0))[balanced]
         radius = 2 * residual + 0.1 * (residual / room[balanced]).max() * room[balanced]
         nudge = steering.abs() @ radius
@@ -127,6 +124,7 @@ class Standstill:
         slopes = model.calculus.slopes(
             model.change_at, trial.beside(Interval(idle, idle)), Interval(directions, directions)
         )
+        # Diagonal dominance makes the largest speed, in units of its room, decay at least this fast.
         own, scale = slopes[speeds, list(range(len(speeds)))], room[speeds]
         others = torch.where(torch.eye(len(speeds)) > 0, 0.0, slopes[speeds].size) @ scale / scale
         overshoot = -2 / model.dt - own.low if model.step else own.high

@@ -38,14 +38,7 @@ class TerminalSets:
         return backend.once((TerminalSets, structure), lambda: _design(system, backend, structure))
 
     def reached(
-        self,
-        model: Model,
-        x: Tensor,
-        u: Tensor,
-        room: Tensor,
-        tube: Tube,
-        steps: Tensor,
-        resting: Tensor,
+        self, model: Model, x: Tensor, u: Tensor, room: Tensor, tube: Tube, steps: Tensor, resting: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Whether a set is proved; whether it lasts; its clearance; and how far from x it reaches.
 
@@ -92,8 +85,9 @@ def _holds(model: Model, row: Tensor, feedback: Feedback) -> Tensor:
 def _reference(system: System, structure: Structure) -> Floats:
     """A state and an action to linearise about: an equilibrium, if there is one."""
     backend = system.backend()
-    if (point := find_equilibrium(backend, structure, system.equilibrium)) is not None:
-        return point
+    for far in (False, True):
+        if (point := find_equilibrium(backend, structure, system.equilibrium, far)) is not None:
+            return point
     low, high = np.split(backend.sample(Model.limits, system.example[None])[0], 2)
     with np.errstate(invalid="ignore"):
         return np.concatenate([system.example, np.nan_to_num((low + high) / 2, posinf=0, neginf=0).clip(low, high)])

@@ -117,7 +117,8 @@ class Tracking:
             known: A part of it that does not come from the errors.
 
         Returns:
-            The remainder, the `_slack` that it gives, and whether they are proved.
+            The remainder, the `_slack` that it gives, and whether they are proved. One that only outgrew the tube
+            that was tried is a better start for the next try.
         """
         model, entries, planned = self._model, self._linear.entries, box.beside(Interval(u, u))
 
@@ -131,15 +132,23 @@ class Tracking:
                 remainder = torch.maximum(least, known + SPARE * caused_by(during(remainder)))
             return remainder
 
-        middle = model.derivative(model.change_at, planned.middle, self.directions)[entries]
-        deviation = finite_or(middle - constant(self._linear.slopes), 0.0).abs()
+        def deviation_at(point: Tensor) -> Tensor:
+            actual = model.derivative(model.change_at, point, self.directions)[entries]
+            return finite_or(actual - constant(self._linear.slopes), 0.0).abs()
+
+        deviation = deviation_at(planned.middle)
         estimate = settled(deviation.matmul, torch.maximum(least, known))
-        scope = SCOPE * during(estimate) + 1e-9 * torch.cat([box.size[entries], u.abs()]) + 1e-30
+        scope = SCOPE * during(estimate)
+        for _ in range(2):  # some entries stray only through terms that vanish on the plan itself
+            further = deviation_at(planned.middle + self.directions.abs() @ scope)
+            scope = torch.maximum(scope, SPARE**3 * during(torch.maximum(estimate, known + further @ scope / SCOPE)))
+        scope = scope + 1e-9 * torch.cat([box.size[entries], u.abs()]) + 1e-30
         caused_by = self._remainder(planned, scope, deviation)
         remainder = settled(caused_by, estimate)
         widths = during(remainder)
-        proved = (known + caused_by(widths) <= remainder).all() & (widths <= scope).all()
-        return remainder, self._slack(*errors(remainder), remainder), proved
+        settles = (known + caused_by(widths) <= remainder).all()
+        in_scope = ((widths <= scope) | ~constant(self._linear.bends)).all()
+        return torch.where(settles, remainder, least), self._slack(*errors(remainder), remainder), settles & in_scope
 
     def _slack(self, start: Tensor, end: Tensor, remainder: Tensor) -> Tensor:
         """How far the errors can exceed the line between their bounds at the two ends of a step."""

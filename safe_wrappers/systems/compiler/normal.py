@@ -12,6 +12,7 @@ import numpy as np
 
 from ..model import Facts
 from .graph import WHERE, Graph, Node
+from .ranges import DOMAINS
 from .symbolic import SX
 
 ONE, SUM, FRACTION = -2, -3, -4
@@ -22,6 +23,7 @@ JUMPS = TESTS | {WHERE, FRACTION, ca.OP_FLOOR, ca.OP_SIGN, ca.OP_ATAN2}
 LONGEST_SUM = 16  # terms, past which a sum is not copied into those that use it
 
 _WEIGHTS = {ca.OP_ADD: (1, 1), ca.OP_SUB: (1, -1), ca.OP_NEG: (-1,), ca.OP_TWICE: (2,)}
+_PARTIAL = {*DOMAINS, ca.OP_DIV, ca.OP_INV, ca.OP_SQRT, ca.OP_POW, ca.OP_CONSTPOW}
 _EVEN = (ca.OP_SQ, ca.OP_FABS, ca.OP_COS, ca.OP_COSH)
 _COMMUTATIVE = (ca.OP_FMIN, ca.OP_FMAX, ca.OP_EQ, ca.OP_AND, ca.OP_OR)
 
@@ -36,9 +38,12 @@ class NormalForm(Graph):
         arguments = [variables, ca.vertcat(ca.SX(0, 1), *self.parameters)]
         self._raw = Graph.of(ca.Function("normal", arguments, [ca.densify(expressions)]))
         self._one, self._variables = self.add(ONE), variables.numel()
+        self._partial: set[int] = set()  # of the raw nodes, those that may be undefined somewhere
         self._translated: dict[int, int] = {}
         for index in self._raw.needed(self._raw.outputs):
             self._translated[index] = self._translate(index)
+            if self._raw.nodes[index][0] in _PARTIAL or not self._partial.isdisjoint(self._raw.operands(index)):
+                self._partial.add(index)
         self.outputs = [self._translated[index] for index in self._raw.outputs]
 
     def operands(self, index: int) -> Node:
@@ -80,19 +85,32 @@ class NormalForm(Graph):
         return self._apply(operation, *(self._translated[each] for each in raw))
 
     def _idiom(self, operation: int, *raw: int) -> int | None:
-        """The two formulas of `rules` that would be hard to see once their sums are collected."""
+        """Formulas that would be hard to see once their sums are collected."""
         nodes, new = self._raw.nodes, self._translated
-        if operation == ca.OP_IF_ELSE_ZERO and nodes[raw[1]][0] in (ca.OP_SQRT, ca.OP_CONSTPOW, ca.OP_POW):
-            (negation, test, *_), (root, inside, *power) = nodes[raw[0]], nodes[raw[1]]
-            if negation == ca.OP_NOT and nodes[test][0] == ca.OP_EQ and nodes[inside][0] == ca.OP_ADD:
-                for x, zero in (nodes[test][1:], nodes[test][:0:-1]):
-                    is_root = all((self._raw.constant(each) or 0) > 0 for each in power)
-                    if is_root and self._raw.constant(zero) == 0 and set(nodes[inside][1:]) == {x, test}:
-                        return self._apply(root, new[x], *(new[each] for each in power))
+        if operation in (ca.OP_SQRT, ca.OP_CONSTPOW, ca.OP_POW) and nodes[raw[0]][0] == ca.OP_ADD:  # as in a norm
+            for x, test in (nodes[raw[0]][1:], nodes[raw[0]][:0:-1]):
+                sides = set(nodes[test][1:]) - {x} if nodes[test][0] == ca.OP_EQ else set()
+                is_root = all((self._raw.constant(power) or 0) > 0 for power in raw[1:])
+                if is_root and [self._raw.constant(side) for side in sides] == [0]:
+                    return self._sum(
+                        (self._apply(operation, new[x], *map(new.__getitem__, raw[1:])), 1), (new[test], 1)
+                    )
+        if operation == ca.OP_IF_ELSE_ZERO:
+            return self._kinked(new[raw[0]], raw[1], depth=3)
         if operation == ca.OP_SUB and nodes[raw[1]][0] == ca.OP_MUL:
             for period, count in (nodes[raw[1]][1:], nodes[raw[1]][:0:-1]):
                 if nodes[count][0] == ca.OP_FLOOR and nodes[nodes[count][1]] == (ca.OP_DIV, raw[0], period):
                     return self._product(new[period], self.add(FRACTION, new[nodes[count][1]]))
+        return None
+
+    def _kinked(self, flag: int, raw: int, depth: int) -> int | None:
+        """A choice between a value and zero, if it is continuous. CasADi makes one choice of all of w·relu(x)."""
+        if self.nodes[choice := self._choice(flag, self._translated[raw], self._number(0.0))][0] != WHERE:
+            return choice
+        operation, *factors = self._raw.nodes[raw]
+        for kink, weight in (factors, factors[::-1]) if operation == ca.OP_MUL and depth else ():
+            if weight not in self._partial and (found := self._kinked(flag, kink, depth - 1)) is not None:
+                return self._product(found, self._translated[weight])
         return None
 
     def _apply(self, operation: int, *operands: int) -> int:

@@ -57,8 +57,8 @@ def _softplus(x: SX, beta: float = 1.0, threshold: float = 20.0) -> SX:
 
 
 def _flat_at_zero(root: Callable[[SX], SX], x: SX) -> SX:
-    """A root whose derivative at zero is zero, as that of torch's norms is."""
-    return ca.if_else(x == 0, 0, root(x + (x == 0)))
+    """A root with a finite derivative at zero, so that a norm's is zero there, as in torch."""
+    return root(x + (x == 0)) - (x == 0)
 
 
 _ELEMENTWISE: dict[str, Callable[..., SX]] = {
