@@ -5,7 +5,7 @@ from common import median_times, print_header, print_row
 from others import KNOWN, SIMULATED, system_of
 
 import safe_wrappers as sw
-from safe_wrappers.wrappers.state import default_state
+from safe_wrappers.wrappers.below import default_state
 
 STEPS = 2000
 

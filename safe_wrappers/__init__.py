@@ -6,7 +6,7 @@ from . import vector
 from .filters import DYSFilter, FilterResult, SafetyFilter, ScaledFilter
 from .modelling import LearnedModel, check_system, learn_model, simulated_system
 from .solver import DYS, Projection, SparseRows, project
-from .status import ModelMismatchWarning, SlowModelWarning, Status, UnsafeStateWarning
+from .status import ModelMismatchWarning, SlowModelWarning, StaleModelError, Status, UnsafeStateWarning
 from .systems import MultiAgentSystem, System, reported_system
 from .wrappers import ObserveState, SafeAction
 
@@ -24,6 +24,7 @@ __all__ = [
     "ScaledFilter",
     "SlowModelWarning",
     "SparseRows",
+    "StaleModelError",
     "Status",
     "System",
     "UnsafeStateWarning",

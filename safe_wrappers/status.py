@@ -33,3 +33,7 @@ class ModelMismatchWarning(UserWarning):
 
 class SlowModelWarning(UserWarning):
     """A model cannot be compiled, so it runs in torch."""
+
+
+class StaleModelError(ValueError):
+    """A value that a system's functions read has changed, in a way that its compiled code cannot follow."""

@@ -9,19 +9,18 @@ from torch.nn import functional
 from toys import double_integrator, integrator
 
 import safe_wrappers as sw
-from safe_wrappers.systems.precision import in_double
 
 torch.manual_seed(0)
-W = torch.randn(4, 4)
+W = torch.randn(4, 4).double()
 
 
 def unpacked(x):
     a, b, c, d = x
-    return torch.tensor([a * b, c - d, 1.5])
+    return torch.stack([a * b, c - d, a.new_tensor(1.5)])
 
 
 def written_in_place(x):
-    out = torch.zeros(3, 2)
+    x, out = x.clone(), x.new_zeros(3, 2)
     out[0], out[1:, 1] = x[:2], 2.0
     view = out[1]
     view += x[2:]
@@ -35,7 +34,7 @@ def spd(x):
 
 
 def network(activation):
-    return nn.Sequential(nn.Linear(4, 6), activation, nn.Linear(6, 2))
+    return nn.Sequential(nn.Linear(4, 6), activation, nn.Linear(6, 2)).double()
 
 
 FUNCTIONS = {
@@ -64,7 +63,7 @@ FUNCTIONS = {
     "sorting": lambda x: torch.sort(x).values + torch.topk(x, 2, largest=False).values.sum(),
     "reductions": lambda x: x.cumsum(0) + x.prod() + (W * x).mean(1) + (W * x).sum(0, keepdim=True) + x.var(),
     "soft minimum": lambda x: torch.softmax(x, 0) - torch.logsumexp(-5 * x, 0),
-    "conversions": lambda x: (W.float() @ x.float()).to(torch.float32) + x.new_zeros(4) + torch.ones_like(x),
+    "conversions": lambda x: (3 * x).long() + (x > 0).to(x) + x.new_zeros(4) + torch.ones_like(x),
     "normalising": lambda x: functional.normalize(x, dim=0) + functional.layer_norm(x, (4,)),
     **{
         f"network with {kind.__name__}": network(kind())
@@ -82,8 +81,21 @@ def test_ordinary_torch_code_compiles_with_torchs_values_and_derivatives(name):
     assert flt.system.compiled
     for x in torch.randn(8, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(1)):
         A, b = flt.rows(x.numpy())  # for ẋ = u these are −∇h and h
-        np.testing.assert_allclose(b, in_double(h0)(x).detach(), rtol=1e-9, atol=1e-12)
-        np.testing.assert_allclose(-A, torch.autograd.functional.jacobian(in_double(h0), x), rtol=1e-7, atol=1e-9)
+        np.testing.assert_allclose(b, h0(x).detach(), rtol=1e-9, atol=1e-12)
+        np.testing.assert_allclose(-A, torch.autograd.functional.jacobian(h0, x), rtol=1e-7, atol=1e-9)
+
+
+def test_float32_code_runs_in_float64_and_a_tensor_of_tensors_keeps_its_derivative():
+    single = W.float()
+
+    def h0(x):
+        picked = torch.where(x > 0, 0.1, 0.7) + (x > 0) * 0.1 + torch.arange(4) / 10
+        return (single @ x.float()).to(torch.float32) + torch.tensor([x[0] * x[1], 0.1, 0, 1]) + picked
+
+    x = np.array([0.1, 0.2, -0.3, 0.4])
+    A, b = sw.DYSFilter(integrator(h0, n=4), alpha=1, guard=False).rows(x)
+    np.testing.assert_allclose(b, W.numpy() @ x + [0.02 + 0.2, 0.1 + 0.3, 0.9, 1.5], rtol=1e-14)
+    np.testing.assert_allclose(-A[0], W[0].numpy() + np.array([0.2, 0.1, 0, 0]), rtol=1e-14)
 
 
 def with_branch(function):

@@ -136,5 +136,16 @@ def test_set_ups_that_would_break_the_filter_are_refused():
     with pytest.raises(ValueError, match="norm_obs_keys"):
         agent(VecNormalize(envs())).learn(64)
     assert agent(VecNormalize(envs(), norm_obs_keys=["obs"])).learn(64).num_timesteps == 64
-    with pytest.warns(sw.UnsafeStateWarning, match="no filter"):
-        agent(sw.ObserveState(Line())).learn(64)
+
+
+def test_it_cannot_learn_on_an_environment_with_no_filter_but_can_run_on_one(tmp_path):
+    bare, swapped = sw.ObserveState(Line([0.9])), agent()
+    swapped.save(tmp_path / "agent")
+    swapped.set_env(bare)
+    for model in (agent(bare), swapped, loaded := PPO.load(tmp_path / "agent", env=bare)):
+        with pytest.raises(ValueError, match="no filter"):
+            model.learn(64)
+    assert bare.unwrapped.received == []
+    assert loaded.predict(bare.reset()[0])[0] <= 0.1 + 1e-6
+    with pytest.warns(sw.UnsafeStateWarning, match="no filter"):  # the barrier as a loss alone
+        agent(bare, project=False, barrier_weight=1.0).learn(64)

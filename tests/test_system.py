@@ -1,9 +1,6 @@
 import copy
 import math
-import os
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -150,24 +147,3 @@ def test_a_filter_of_lambdas_can_be_copied(duplicate, method):
     twin = duplicate(flt)
     assert repr(twin) == repr(flt)
     assert twin([0.5, 0.9], [1.0]).action == flt([0.5, 0.9], [1.0]).action < 0
-
-
-SCRIPT = """
-import sys, torch, safe_wrappers as sw
-system = sw.System(lambda x: 0 * x, lambda x: torch.eye(1), lambda x: 1 - x, state_dim=1, dt=0.1)
-print(sw.DYSFilter(system, alpha=1)([0.5], [9.0]).action.round(3), {"pygame", "stable_baselines3"} & set(sys.modules))
-"""
-
-
-def test_machine_code_is_compiled_once_and_a_damaged_or_unwritable_cache_does_no_harm(tmp_path):
-    def compiles(cache):
-        environment = os.environ | {"SAFE_WRAPPERS_CACHE": str(cache)}
-        done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
-        assert done.stdout == "[0.5] set()\n", done.stderr
-        return done.stderr.count("compiling")
-
-    assert (compiles(tmp_path), compiles(tmp_path)) == (1, 0)
-    routine = next(path for path in tmp_path.glob("*/*") if path.is_file())
-    routine.write_bytes(routine.read_bytes()[:200])
-    assert compiles(tmp_path) == 1
-    assert compiles(routine / "not a folder") == 1

@@ -104,8 +104,8 @@ def test_other_mistakes_are_named():
         sw.SafeAction(Line(), wall_filter(), penalty=-1)
     with pytest.raises(ValueError, match=r"state has shape \(2,\)"):
         sw.SafeAction(gym.make("Pendulum-v1"), wall_filter(), observe_state=True).reset()
-    with pytest.raises(ValueError, match="different systems"):
-        VecSafeAction(DummyVecEnv([partial(gym.make, POINT_MASS, dt=dt) for dt in (0.1, 0.5)]))
+    with pytest.raises(TypeError, match=r"DYSFilter\(system\)"):
+        sw.SafeAction(Line(), wall_filter().system)
 
 
 def test_a_six_value_step_names_the_adapter():

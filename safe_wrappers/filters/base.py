@@ -9,6 +9,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._arrays import DOUBLE, Floats, Values, first_tensor, like, needs_gradient, to_floats, with_gradient_of
+from .._lock import locked
 from ..barriers import Barrier
 from ..solver import DYS, Projection, SparseRows, project
 from ..solver.batch_kernels import STATUS
@@ -49,7 +50,7 @@ class SafetyFilter:
         self._learnable = {name: gain for name, gain in vars(barrier).items() if isinstance(gain, Tensor)}
         self._system = system
         # A backend watches every tensor that its formulas use, so learnable gains stay out of a shared one.
-        self._source = system.twin() if self._learnable else system
+        self.source = system.twin() if self._learnable else system
         self._one_state, self._one_action = system.state_shape, system.action_shape
         self._warned = False
         agent = system if isinstance(system, System) else system.agent
@@ -104,7 +105,7 @@ class SafetyFilter:
             certified = self._guard and status is not _UNSAFE
             safe = safe if double else like(safe, action)
             return FilterResult(safe, status, certified, code & FEASIBLE > 0, code & STALLED > 0, self._seconds[code])
-        return self._filter_batch(state, action)
+        return self.filter_batch(state, action)
 
     def project(self, state: Values, action: Tensor) -> Tensor:
         """The projection alone, as a policy's last layer, differentiable in the action, the state and learnable gains.
@@ -158,18 +159,6 @@ class SafetyFilter:
         losses: Tensor = (products.sum(dim=-1) - b).relu().square().sum(dim=-1)
         return losses
 
-    def within(self, low: Floats, high: Floats) -> Self:
-        """This filter with its actions kept inside a box as well; itself, if they already are."""
-        system = self._system.within(low, high)
-        return self if system is self._system else type(self)(system, **self.settings())
-
-    def with_actions(self, count: int) -> Self:
-        """This filter for a `Discrete` space; see `System.with_actions`."""
-        if not isinstance(self._system, System):
-            raise TypeError("A MultiAgentSystem needs continuous actions.")
-        system = self._system.with_actions(count)
-        return self if system is self._system else type(self)(system, **self.settings())
-
     def with_agents(self, num_agents: int) -> Self:
         """This filter for another number of agents, with the same gains."""
         if isinstance(self._system, System):
@@ -189,9 +178,10 @@ class SafetyFilter:
                 stacklevel=3,
             )
 
+    @locked
     def _build(self) -> Program:
         method = Method(self._barrier, self._guard, self._solver, self._sidestep)
-        source = self._source
+        source = self.source
         return SingleProgram(source, method) if isinstance(source, System) else SwarmProgram(source, method)
 
     def program(self) -> Program:
@@ -202,7 +192,8 @@ class SafetyFilter:
             self._program = self._build()
         return self._program
 
-    def _filter_batch(self, state: Values, action: Values) -> FilterResult:
+    def filter_batch(self, state: Values, action: Values, heeded: Any = True) -> FilterResult:
+        # Where `heeded` is false the action will not be executed, so an unsafe state is no cause for a warning.
         states, actions, batch = self._flatten(state, action)
         program, tensor = self.program(), first_tensor(action, state)
         example = action if tensor is None else tensor
@@ -225,7 +216,12 @@ class SafetyFilter:
                 solved > Status.CORRECTED, np.maximum(codes % FEASIBLE, solved) | codes & (STALLED | LASTING), codes
             )
         status, flags = codes % FEASIBLE, FLAGS[self._guard].take(codes, axis=1)
-        if not self._warned and self._guard and np.count_nonzero(flags[0]) < codes.size:
+        if (
+            not self._warned
+            and self._guard
+            and np.count_nonzero(flags[0]) < codes.size
+            and (~flags[0].T & heeded).any()
+        ):
             self._warn_unsafe()
 
         safe, seconds = like(actions.reshape(shape), example), self._durations.take(codes)

@@ -109,7 +109,7 @@ def filter_step(
     `report`, unless empty, gets each sample's code and the projection's share of its action.
     """
     mode, block, n, m, k, width = settings[0], settings[1], settings[2], settings[3], settings[4], settings[5]
-    build_rows, parameters, scratch = settings[6], settings[7], settings[8]
+    build_rows, scratch, stride = settings[6], settings[8], settings[15]
     follow_plans, decide, plan, search, branches = settings[9], settings[10], settings[11], settings[12], settings[13]
     tuning, strength, variant = vector(reals, 0, TUNING), reals[TUNING], vector(reals, TUNING + 1, 2)
     choices = matrix(reals, TUNING + 3, (len(reals) - TUNING - 3) // m, m)
@@ -126,7 +126,7 @@ def filter_step(
     nominal, guard_at = matrix(codes, block, block, m), m + block * (1 + m + width)
     w = workspace(vector(memory, len(memory) - scratch, scratch), k, m)
     for first in range(0, batch, block):
-        count = min(block, batch - first)
+        count, parameters = min(block, batch - first), settings[7] + first * stride
         x, u = matrix(states, first * n, count, n), matrix(actions, first * m, count, m)
         rows = matrix(nominal, block * m, count, width)
         run(build_rows, parameters, x, rows)

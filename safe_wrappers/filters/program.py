@@ -2,19 +2,20 @@
 
 import warnings
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from .._arrays import Floats, Ints, reject
-from .._jit import announce_unless_cached
+from .._lock import locked
 from ..barriers import Barrier
 from ..guard.backup import Backup
 from ..guard.plan import FollowPlan
 from ..guard.search import Guard
 from ..guard.terminal import TerminalSets
+from ..guard.tuner import Tuner
 from ..solver.dense_kernels import workspace_size
 from ..solver.options import DYS, tuning
 from ..systems import System
@@ -69,8 +70,8 @@ class Program(Protocol):
 
 class SingleProgram:
     def __init__(self, system: System, method: Method) -> None:
-        announce_unless_cached(filter_step)
         self._system, self._backend = system, system.backend()
+        self._tuner: Tuner | None = None
         model, structure = self._backend.model, system.structure
         regulator = Backup.of(system, structure).regulator if method.guard and not model.choices else None
         build = BuildRows(method.barrier, structure, structure.degrees, method.guard, regulator)
@@ -85,11 +86,11 @@ class SingleProgram:
                 f"The inputs cannot resist disturbance={list(model.disturbance)}: holding the system against it "
                 f"takes {tracking.reserve:.0%} of their range, so few states can be certified, or none. It bounds "
                 "the error of one step, not of one second: check its size, or widen the action bounds.",
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def is_current(self) -> bool:
-        return self._system.backend() is self._backend
+        return self._system.backend() is self._backend and (self._tuner is None or self._tuner.is_current())
 
     def is_trainable(self) -> bool:
         return self._backend.is_trainable()
@@ -112,7 +113,11 @@ class SingleProgram:
 
     def constraints(self, states: Floats, differentiable: Tensor | None = None) -> Constraints:
         check_finite(states)
-        table = self.rows(states) if differentiable is None else self.rows.differentiable(differentiable)
+        table = (
+            self.rows(states, own_parameters=True)
+            if differentiable is None
+            else self.rows.differentiable(differentiable)
+        )
         A, b, low, high = (table[:, columns] for columns in self._columns)
         return Constraints(A.reshape(*b.shape, self._backend.model.m), b, low, high)
 
@@ -125,11 +130,12 @@ class SingleProgram:
         except RoutineFailed:
             raise self._backend.failure from None
 
-    @cached_property
+    @property
     def guarding(self) -> tuple[Guard, Routine]:
         """The guard's two formulas: its decisions, and the routine that follows its plans."""
         system, model = self._system, self._backend.model
         follow = FollowPlan.of(system, system.structure)
+        self._tuner = follow.backup.tuner
         return Guard.of(model, follow), self._backend.routine(follow, follow.size(model), repeats=True)
 
     def _run_batch(self, mode: int, states: Floats, actions: Floats, rounds: bool) -> Floats:
@@ -138,6 +144,7 @@ class SingleProgram:
             explain(states, actions)
         return report
 
+    @locked
     def _lay_out(self, mode: int, many: bool) -> Settings:
         model, method, guarding = self._backend.model, self.method, [0] * 6
         variant: tuple[float, ...] = (0.0, 0.0)
@@ -150,6 +157,7 @@ class SingleProgram:
         self._memory = np.zeros(max(size, len(self._memory)))
         sizes = self._block, model.n, model.m, model.k, self.rows.width
         numbers = [mode, *sizes, *self.rows.handle(1), workspace_size(model.k, model.m), *guarding]
+        numbers.append(self._backend.stride)
         return np.array(numbers), np.r_[tuning(method.solver), method.sidestep, variant, np.ravel(model.choices)]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats, Ints, with_gradient_of
-from .._jit import announce_unless_cached
+from .._lock import locked
 from ..guard import swarm_kernels as guarding
 from ..guard.backup import Backup
 from ..guard.encounter import FollowEncounter
@@ -45,7 +45,6 @@ class _Joint(NamedTuple):
 
 class SwarmProgram:
     def __init__(self, system: MultiAgentSystem, method: Method) -> None:
-        announce_unless_cached(kernels.find_rows)
         self._system, self._method, self._tuning = system, method, tuning(method.solver, bounded=True)
         self._backends, self._contact = system.backends(), system.contact()
         (own, pair), shared, position = self._backends, system.pair.structure, self._contact.position
@@ -64,11 +63,13 @@ class SwarmProgram:
             _ = self._plans
 
     def is_current(self) -> bool:
-        return self._system.backends() == self._backends and self._system.contact() is self._contact
+        same = self._system.backends() == self._backends and self._system.contact() is self._contact
+        return same and (self._backup.tuner is None or self._backup.tuner.is_current())
 
     def is_trainable(self) -> bool:
         return any(backend.is_trainable() for backend in self._backends)
 
+    @locked
     def filter(self, states: Floats, actions: Floats, rounds: bool, projected: Floats | None = None) -> Floats:
         joint, nominal, guard = self._find_rows(states), actions.copy(), self._method.guard
         notes = joint.notes if guard else joint.notes[:0]
@@ -85,11 +86,13 @@ class SwarmProgram:
         kernels.report_agents(self._model.k, rounds, *joint[:4], solved, nominal, projected, notes, actions, report)
         return report
 
+    @locked
     def certifies(self, states: Floats) -> Any:
         joint, idle = self._find_rows(states), np.zeros((len(states), self._model.m))
         self._check(joint, states, idle, 0.0, idle.copy())
         return joint.notes[:, guarding.UNSAFE] == 0
 
+    @locked
     def constraints(self, states: Floats, differentiable: Tensor | None = None) -> Constraints:
         joint = self._find_rows(states)
         if differentiable is None:

@@ -13,20 +13,20 @@ from ..systems.model import finite_or
 from ..systems.structure import Structure
 from .kernels import RESERVE
 from .linear import inverse
-from .regulator import Regulator, design_regulator
+from .regulator import Regulator
+from .tuner import Tuner, tuned
 
 
 @dataclass(frozen=True, eq=False)
 class Backup:
     structure: Structure
     regulator: Regulator | None
+    tuner: Tuner | None = None
 
     @staticmethod
     def of(system: System, structure: Structure) -> "Backup":
         backend = system.backend()
-        return backend.once(
-            structure, lambda: Backup(structure, design_regulator(backend, structure, system.equilibrium))
-        )
+        return backend.once(structure, lambda: Backup(structure, *tuned(backend, structure, system.equilibrium)))
 
     def __call__(self, model: Model, x: Tensor, authority: Tensor, lookahead: Tensor, straight: Tensor) -> Tensor:
         if not model.choices:

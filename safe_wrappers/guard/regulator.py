@@ -5,7 +5,7 @@ rate and needs no weights in the user's units. The feedback blends in the fastes
 saturate. The top rung is nearly deadbeat, so plans come to rest instead of decaying for ever.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -33,6 +33,9 @@ class Regulator:
     gains: (rungs, m, entries), slowest first.
     shapes: (rungs, entries, entries). A rung cannot saturate where error · shape · error ≤ 1.
     travel: (n, entries), how far the inert entries go before a middling rung has removed an error.
+    decays: (rungs,), per step.
+    point: The whole equilibrium, state and action.
+    tensors: Formulas read these in place of the arrays of the same names, if a `Tuner` keeps them up to date.
     """
 
     entries: list[int]
@@ -41,23 +44,33 @@ class Regulator:
     gains: Floats
     shapes: Floats
     travel: Floats
+    decays: Floats
+    point: Floats
+    tensors: dict[str, Tensor] = field(default_factory=dict)
 
     def __call__(self, model: Model, x: Tensor, authority: Tensor, caution: Tensor) -> Tensor:
         """With a caution of c, a rung is used only where it would take 1/c of the inputs' range."""
-        error, hold = self.error(x), constant(self.action)
-        pulls, sizes = constant(self.gains) @ error, caution**2 * (constant(self.shapes) @ error @ error)
+        error, hold = self.error(x), self._read("action")
+        pulls, sizes = self._read("gains") @ error, caution**2 * (self._read("shapes") @ error @ error)
         pull = pulls[0]
         for faster, size in zip(pulls[1:], sizes[1:], strict=True):
             pull = pull + (2 - size).clamp(0, 1) * (faster - pull)
         return hold - pull.clamp(authority * (hold - model.high(x)), authority * (hold - model.low(x)))
 
     def error(self, x: Tensor) -> Tensor:
-        return x[self.entries] - constant(self.state)
+        return x[self.entries] - self._read("state")
 
     def overshoot(self, x: Tensor) -> Tensor:
         """From a state to about where it would stop. Works on several agents' states, end to end."""
-        errors = x.reshape(-1, len(self.travel))[:, self.entries] - constant(self.state)
-        return (errors @ constant(self.travel).T).reshape(-1)
+        errors = x.reshape(-1, len(self.travel))[:, self.entries] - self._read("state")
+        return (errors @ self._read("travel").T).reshape(-1)
+
+    def _read(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            return constant(getattr(self, name))
+        return (
+            torch.where(constant(self.travel != 0), self.tensors[name], 0.0) if name == "travel" else self.tensors[name]
+        )
 
 
 def design_regulator(backend: Backend, structure: Structure, named: Floats | None) -> Regulator | None:
@@ -71,20 +84,41 @@ def design_regulator(backend: Backend, structure: Structure, named: Floats | Non
         if not optional:
             raise ValueError("No safe equilibrium was found for the simulator's backup. Pass equilibrium= or backup=.")
         return None
-    x, u = np.split(point, [model.n])
     slopes = _linearise(backend, point[None])[1][0]
     if optional:
         A, B = np.eye(model.n) + slopes[:, : model.n], slopes[:, model.n :]
         A, B = A[moving][:, moving], B[moving]
         if controllable(A, B, stages).shape == controllable(A, B, len(A)).shape:
             return None
+    return _regulator_at(backend, structure, point, slopes, backend.sample(_limits, point[None, : model.n])[0])
 
+
+def redesign(backend: Backend, structure: Structure, named: Floats | None, first: Regulator) -> Regulator | None:
+    """For a model whose parameters have changed, from the equilibrium that it had. None if that is lost."""
+    model, point = backend.model, first.point[None].copy()
+    unknown = np.r_[structure.at_stake & (named is None), np.ones(model.m, bool)]
+    for _ in range(NEWTON_STEPS):
+        travel, slopes = _linearise(backend, point)
+        if not np.isfinite(slopes).all():
+            return None
+        change = np.linalg.pinv(slopes[0, structure.at_stake][:, unknown], 1e-8) @ travel[0, structure.at_stake]
+        point[0, unknown] -= change
+        if (np.abs(change) <= 1e-10 * (1 + np.abs(point[0, unknown]))).all():
+            limits = backend.routine(_limits, model.n)(point[:, : model.n].copy())[0]
+            return _regulator_at(backend, structure, point[0], slopes[0], limits)
+    return None
+
+
+def _regulator_at(
+    backend: Backend, structure: Structure, point: Floats, slopes: Floats, limits: Floats
+) -> Regulator | None:
+    model, moving, (x, u) = backend.model, structure.at_stake, np.split(point, [backend.model.n])
     entries = np.flatnonzero(moving if model.choices else moving & ~structure.inert)
     A, B = np.eye(len(entries)) + slopes[entries][:, entries], slopes[entries, model.n :]
     basis = controllable(A, B, len(A))
     if not basis.size:
         return None
-    low, high = np.split(backend.sample(_limits, x[None])[0, : 2 * model.m], 2)
+    low, high = np.split(limits[: 2 * model.m], 2)
     spare = np.minimum(u - low, high - u)
     spare = np.where(np.isfinite(spare), spare, 10 * (1 + np.abs(u)))
     rungs = _ladder(basis.T @ A @ basis, basis.T @ B * spare, model.dt)
@@ -105,7 +139,7 @@ def design_regulator(backend: Backend, structure: Structure, named: Floats | Non
     travel *= (moving & structure.inert)[:, None] * (np.abs(travel) > 1e-8 * np.abs(travel).max())
     if model.choices:  # it goes home rather than stopping, and its rows are not used
         travel *= 0
-    return Regulator(entries.tolist(), x[entries], u, gains, shapes, travel)
+    return Regulator(entries.tolist(), x[entries], u, gains, shapes, travel, decays, point)
 
 
 def _ladder(A: Floats, B: Floats, dt: float) -> dict[float, tuple[Floats, Floats]]:

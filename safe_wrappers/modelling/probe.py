@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from .._arrays import Floats, to_floats
-from ..wrappers.gate import check_inner_wrappers
-from ..wrappers.state import StateReader, StateTracker, five_values
+from ..wrappers.below import Below
+from ..wrappers.state import StateReader, States, five_values
 
 
 class Probe:
@@ -23,7 +23,7 @@ class Probe:
     def __init__(self, env: gym.Env[Any, Any], state: StateReader | None, seed: int) -> None:
         if not isinstance(env, gym.Env):
             raise TypeError(f"Pass one gymnasium.Env, not a {type(env).__name__}.")
-        check_inner_wrappers(env)
+        (below := Below(env)).check()
         self.env, self.random, space = env, np.random.default_rng(seed), env.action_space
         self.count = int(space.n) if isinstance(space, spaces.Discrete) else None
         if isinstance(space, spaces.Box) and space.is_bounded() and space.dtype in (np.float32, np.float64):
@@ -35,7 +35,7 @@ class Probe:
                 f"Actions are drawn from a bounded float Box or a Discrete space, but the action space is {space}. "
                 "Give the environment its real limits."
             )
-        self._tracker = StateTracker(env, state, None)
+        self._tracker = States(below, state, None)
         if (shape := self.reset(seed).shape) != (shape[0] if shape else None,):
             raise ValueError(
                 f"The state has shape {shape}, and must be one vector. Pass state=, a function that reads it."

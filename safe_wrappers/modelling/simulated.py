@@ -12,7 +12,8 @@ from .._arrays import Floats, to_floats
 from ..systems import System
 from ..systems.model import StateFunction
 from ..systems.simulator import LocalModel, Simulate
-from ..wrappers.state import StateReader, default_state, time_step
+from ..wrappers.below import default_state
+from ..wrappers.state import StateReader, time_step
 from .probe import Probe
 
 RESETS, STEPS = 6, 8

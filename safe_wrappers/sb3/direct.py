@@ -15,6 +15,7 @@ from torch import Tensor
 from .._arrays import like, with_gradient_of
 from ..status import Status
 from .demonstrations import Demonstrations
+from .policy import SafePolicy
 from .shared import SharedPolicy
 
 EXTRA_PER_STEP = 0.1  # weight of the policy's extra losses beside one step's reward
@@ -164,6 +165,8 @@ class RolloutTraining(_Direct):
 
     def _loss(self, callback: BaseCallback) -> Tensor | None:
         assert self.env is not None
+        if isinstance(self.policy, SafePolicy):
+            self.policy.require_filter(self.env)
         differentiate, loss = self.env.get_attr("differentiate")[0], torch.zeros(()).to(self.device)
         obs: Any = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
         state = self._state()

@@ -1,11 +1,16 @@
 """A Gymnasium vector environment as SB3 wants it."""
 
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 from stable_baselines3.common.vec_env import VecEnv
+
+from ..wrappers.below import VectorBelow, attribute_of, autoreset_mode, holder_of
+from ..wrappers.layers import layers_of
 
 
 class NativeVecEnv(VecEnv):
@@ -17,11 +22,11 @@ class NativeVecEnv(VecEnv):
     """
 
     def __init__(self, envs: VectorEnv[Any, Any, Any], *, info_keys: tuple[str, ...] | None = None) -> None:
-        if envs.metadata.get("autoreset_mode") != AutoresetMode.SAME_STEP:
+        if autoreset_mode(envs) != AutoresetMode.SAME_STEP:
             raise ValueError(
                 "SB3 resets in the step that ends an episode. Make the envs with autoreset_mode='SameStep'."
             )
-        self.envs, self._info_keys = envs, info_keys
+        self.envs, self._info_keys, self._below = envs, info_keys, VectorBelow(envs)
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
     def reset(self) -> Any:
@@ -65,24 +70,43 @@ class NativeVecEnv(VecEnv):
         return self.envs.render()
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return [getattr(self.envs.unwrapped, attr_name)] * len(list(self._get_indices(indices)))
+        """A wrapper's or the vector's own attribute, once for each environment; or else each environment's."""
+        holder, rows = holder_of(self.envs, attr_name), list(self._get_indices(indices))
+        if hasattr(holder, attr_name) or not self._has_each(attr_name):
+            return [getattr(holder, attr_name)] * len(rows)
+        return self._below.each(partial(attribute_of, name=attr_name), rows)
+
+    def has_attr(self, attr_name: str) -> bool:
+        return hasattr(holder_of(self.envs, attr_name), attr_name) or self._has_each(attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        setattr(self._whole(indices), attr_name, value)
+        if hasattr(holder := holder_of(self.envs, attr_name), attr_name) or not self._has_each(attr_name):
+            self._refuse_some(indices)
+            setattr(holder, attr_name, value)
+        else:
+            self.env_method("set_wrapper_attr", attr_name, value, indices=indices)
 
     def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> list[Any]:
-        return [getattr(self._whole(indices), method_name)(*args, **kwargs)] * self.num_envs
+        holder, rows = holder_of(self.envs, method_name), list(self._get_indices(indices))
+        if not hasattr(holder, method_name) and self._has_each(method_name):
+            return self._below.each(partial(_call, method_name, args, kwargs), rows)
+        if method_name == "action_masks":  # MaskablePPO stacks one for each
+            return list(holder.action_masks()[rows])
+        self._refuse_some(indices)
+        return [getattr(holder, method_name)(*args, **kwargs)] * self.num_envs
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
-        env: Any = self.envs
-        while not isinstance(env, wrapper_class) and env is not env.unwrapped:
-            env = env.env
-        return [isinstance(env, wrapper_class)] * len(list(self._get_indices(indices)))
+        return [any(isinstance(layer, wrapper_class) for layer in layers_of(self.envs))] * len(
+            list(self._get_indices(indices))
+        )
 
-    def _whole(self, indices: Any) -> Any:
+    def _has_each(self, name: str) -> bool:
+        return all(self._below.each(methodcaller("has_wrapper_attr", name)) or [False])
+
+    def _refuse_some(self, indices: Any) -> None:
         if indices is not None:
-            raise ValueError(
-                "A native vector environment has no separate environments to address. Leave indices out; for "
-                "recoverable starts, wrap it in sw.vector.SafeAction instead."
-            )
-        return self.envs
+            raise ValueError("A native vector environment has no separate environments to address. Leave indices out.")
+
+
+def _call(name: str, args: Any, kwargs: Any, env: Any) -> Any:
+    return env.get_wrapper_attr(name)(*args, **kwargs)

@@ -2,26 +2,29 @@
 
 import json
 import math
+import sys
 import warnings
 from typing import Any
 
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from .._arrays import refuse_export
 from ..filters import SafetyFilter
 from ..status import UnsafeStateWarning
 from ..wrappers.actions import fit
-from ..wrappers.state import UnfilteredSpace
 from .shared import SharedPolicy
+from .vec_env import is_filtered
 
 
 class SafePolicy(SharedPolicy):
     """An actor-critic whose mean action is projected onto the filter's rows, with gradients through it.
 
-    Samples around that mean can still be unsafe, so train behind `SafeAction(observe_state=True)`.
+    Samples around that mean can still be unsafe, so it learns only behind `SafeAction(observe_state=True)`.
     `predict` runs the whole filter itself, guard included, and needs only `ObserveState`. The networks see
     `obs` alone, and all the agents of a `MultiAgentSystem` share them. Other keyword arguments are those of
     `SharedPolicy`.
@@ -79,23 +82,27 @@ class SafePolicy(SharedPolicy):
                 self.register_parameter(f"gain_{name}", gain)
         super()._build(lr_schedule)
 
-    def forward(self, obs: Any, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the raw sample with its own log-probability, as PPO needs; the wrapper filters it."""
-        self._warn_if_unfiltered()
-        return super().forward(obs, deterministic)
+    def set_training_mode(self, mode: bool) -> None:
+        # A policy is never shown its environment, which `set_env` and `load` may swap. But an algorithm calls this
+        # as it starts each rollout.
+        caller = sys._getframe(1).f_locals
+        if isinstance(caller.get("self"), BaseAlgorithm) and isinstance(env := caller.get("env"), VecEnv):
+            self.require_filter(env)
+        super().set_training_mode(mode)
 
-    def _warn_if_unfiltered(self) -> None:
-        if isinstance(self.observation_space, UnfilteredSpace):
-            warnings.warn(
-                "This policy was built on an environment with no filter, where the actions that it takes "
-                "in training are not certified. Train on sw.SafeAction(env, observe_state=True).",
-                UnsafeStateWarning,
-                stacklevel=1,
-            )
+    def require_filter(self, env: VecEnv) -> None:
+        # With no projection, the barrier is only a loss, which is studied with and without a filter.
+        if is_filtered(env):
+            return
+        problem = (
+            "The environment has no filter, so the actions that this policy tries in training are not certified. "
+            "Train on sw.SafeAction(env, observe_state=True)."
+        )
+        if self.project:
+            raise ValueError(problem)
+        warnings.warn(problem, UnsafeStateWarning, stacklevel=1)
 
     def act(self, obs: Any, *, explores: bool) -> tuple[Tensor, Tensor, Tensor]:
-        if explores:
-            self._warn_if_unfiltered()
         raw, action, extra = super().act(obs, explores=explores)
         state, inputs = _state(obs), raw.view(-1, *self.filter.system.action_shape)
         if self.project:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import Floats
-from .._jit import announce_unless_cached
 from . import batch_kernels as kernels
 from .batch_kernels import MULTIPLIERS
 from .dense_kernels import TOLERANCE
@@ -29,7 +28,6 @@ def _scratch(layout: Layout, problem: Problem) -> tuple[int, Floats]:
 
 def solve(layout: Layout, problem: Problem, tuning: Floats) -> Solution:
     actions, reports = np.empty((layout.samples, layout.m)), np.zeros((layout.samples, MULTIPLIERS + layout.k))
-    announce_unless_cached(kernels.forward)
     outcome = kernels.forward(*problem, tuning, *_scratch(layout, problem), actions, reports)
     if outcome == kernels.REFUSED:
         layout.explain(problem)

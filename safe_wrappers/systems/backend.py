@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from .._arrays import Floats
+from .._lock import LOCK, locked
 from . import kernels
 from .integrator import advance
 from .model import Facts, Formula, Model, margins_at
@@ -30,14 +31,17 @@ class Routine(ABC):
     backend: "Backend"
 
     @abstractmethod
-    def handle(self, rows: int) -> tuple[int, int]:
-        """What `kernels.run` needs to call it, in the form that is fastest for about this many rows at a time."""
+    def handle(self, rows: int, own_parameters: bool = True) -> tuple[int, int]:
+        """What `kernels.run` needs to call it, in the form that is fastest for about this many rows at a time.
 
-    def __call__(self, table: Floats) -> Floats:
+        With `own_parameters`, each row reads those that lie `backend.stride` bytes after the last row's.
+        """
+
+    def __call__(self, table: Floats, own_parameters: bool = False) -> Floats:
         """Run on a contiguous (batch, entries) table. A repeating routine works in place."""
         result = table if self.repeats else np.empty((len(table), self.width))
         try:
-            kernels.run_from_python(*self.handle(len(table)), table, result)
+            kernels.run_from_python(*self.handle(len(table), own_parameters), table, result)
         except kernels.RoutineFailed:
             raise self.backend.failure from None
         return result
@@ -54,13 +58,14 @@ class PythonRoutine(Routine):
         self.backend, self._entries, self.width, self.repeats = backend, entries, width, repeats
         self._callback = _Callback(self._answer)
 
-    def handle(self, rows: int) -> tuple[int, int]:
+    def handle(self, rows: int, own_parameters: bool = True) -> tuple[int, int]:
         return ctypes.cast(self._callback, ctypes.c_void_p).value or 0, 0
 
     @abstractmethod
     def _once(self, table: Floats) -> Floats:
         """The formula on each row."""
 
+    @locked
     def _answer(self, parameters: int, table_address: int, result_address: int, count: int) -> int:
         try:
             table = _view(table_address, count, self._entries)
@@ -95,8 +100,13 @@ class Backend(ABC):
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         """What `build` gave the first time that it was asked for under this key."""
         if key not in self._built:
-            self._built[key] = build()
+            with LOCK:
+                if key not in self._built:
+                    self._built[key] = build()
         return cast(T, self._built[key])
+
+    def forget(self, key: Hashable) -> None:
+        self._built.pop(key, None)
 
     def routine(self, formula: Formula, entries: int, *, repeats: bool = False) -> Routine:
         """With `repeats`, the formula is applied to each row again and again until its first entry is set."""
@@ -125,6 +135,11 @@ class Backend(ABC):
     @abstractmethod
     def refresh(self) -> bool:
         """Take in changes to the model's tensors. False means that the backend must be built anew."""
+
+    @property
+    def stride(self) -> int:
+        """Zero, unless each row of a batch has parameters of its own; see `family`."""
+        return 0
 
     def fingerprint(self) -> bytes:
         """Changes with the values of the tensors in the model's graph."""

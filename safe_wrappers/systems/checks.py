@@ -1,7 +1,7 @@
 """Turning the user's functions into a `Model`, with a clear error for whatever is wrong with them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -157,14 +157,10 @@ def _defined_at(name: str, function: StateFunction, states: Tensor, shape: tuple
 
 
 def _bound(name: str, given: Any, default: float, m: int, states: Tensor) -> StateFunction:
-    source: Callable[[Tensor], Any] = given
-    if not callable(given):
-        fixed = given if isinstance(given, Tensor) else to_floats(default if given is None else given).tolist()
+    def fixed(x: Tensor) -> Any:
+        return given if isinstance(given, Tensor) else to_floats(default if given is None else given).tolist()
 
-        def source(x: Tensor) -> Any:
-            return fixed
-
-    bound = in_double(source)
+    bound = in_double(given if callable(given) else fixed)
     shape = tuple(_call(name, bound, states[0]).shape)
     if shape not in ((), (1,), (m,)):
         raise ValueError(f"{name} has shape {shape}, but g has {m} input(s). Pass one number or {m}.")

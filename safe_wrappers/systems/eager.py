@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats
+from .._lock import locked
 from .backend import Backend, PythonRoutine, Routine
 from .interval import Interval
 from .model import Facts, Formula, Model, StateFunction, finite_or
@@ -44,6 +45,7 @@ class TorchBackend(Backend):
         self.example = example
         self._one_by_one: set[Formula] = set()
 
+    @locked
     def map(self, formula: Formula, table: Tensor) -> Tensor:
         apply = partial(formula, self.model)
         with default_to_double():

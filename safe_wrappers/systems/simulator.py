@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats
+from .._lock import locked
 from .backend import PythonRoutine, Routine
 from .compiler import CompiledBackend
 from .compiler.backend import CompiledRoutine
@@ -85,9 +86,10 @@ class SimulatorBackend(CompiledBackend):
     knows_dynamics = False
 
     def __init__(self, model: Model, examples: Tensor, varying: set[int], local: LocalModel) -> None:
-        super().__init__(model, examples, varying, [])
+        super().__init__(model, examples, varying)
         self.local, self.typical_states = local, local.resting
 
+    @locked
     def next_states(self, states: Floats, actions: Floats) -> Floats:
         return np.array(list(map(self.local.simulate, states, actions))).reshape(states.shape)
 

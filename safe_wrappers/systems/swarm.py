@@ -1,20 +1,22 @@
 """`MultiAgentSystem`: many agents of one kind, and the margin that keeps them apart."""
 
 import math
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays import Floats
+from .._lock import locked
 from .backend import Backend
 from .contact import Contact, ContactProbe
 from .model import Model, full_action
+from .portable import Portable
 from .precision import in_double
 from .structure import probe_states
 from .system import System
@@ -25,7 +27,7 @@ MAX_AGENTS_WITHOUT_REACH = 128
 PairMargin = Callable[[Tensor, Tensor], Tensor]
 
 
-class MultiAgentSystem:
+class MultiAgentSystem(Portable):
     """Agents that each follow one `System`, safe where its margins and every pair's are at least zero.
 
     States are (num_agents, n) and actions (num_agents, m). Only agents near each other are compared. Where
@@ -123,13 +125,16 @@ class MultiAgentSystem:
                 "The action space gives the agents different bounds. Give all the same, keep each agent's own "
                 "limit in its state, and make the System's low and high functions of the state."
             )
+        self.recheck()
         agent = self.agent.within(low[0], high[0])
         return self if agent is self.agent else MultiAgentSystem(agent, self.h0, self.num_agents, **self._options)
 
     def twin(self) -> "MultiAgentSystem":
         """The same model, following the same tensors, with backends of its own."""
+        self.recheck()
         return MultiAgentSystem(self.agent.twin(), self.h0, self.num_agents, **self._options)
 
+    @locked
     def _build(self) -> None:
         self._agent_backend = self.agent.backend()
         model, n, m = self._agent_backend.model, self.state_dim, self.action_dim
@@ -137,23 +142,21 @@ class MultiAgentSystem:
         def both(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
             return torch.cat([function(x[:n]), function(x[n:])])
 
-        def g(x: Tensor) -> Tensor:
-            apart = torch.zeros(n, m)
-            return torch.cat([torch.cat([model.g(x[:n]), apart], dim=1), torch.cat([apart, model.g(x[n:])], dim=1)])
+        def g(own: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+            return torch.block_diag(own(x[:n]), own(x[n:]))
 
-        def step(x: Tensor, u: Tensor) -> Tensor:
-            assert model.step is not None
-            return torch.cat([model.step(x[:n], u[:m]), model.step(x[n:], u[m:])])
+        def step(own: Callable[[Tensor, Tensor], Tensor], x: Tensor, u: Tensor) -> Tensor:
+            return torch.cat([own(x[:n], u[:m]), own(x[n:], u[m:])])
 
         self.pair = System(  # two agents, with their states end to end
             partial(both, model.f),
-            g,
+            partial(g, model.g),
             _in_either_order(self.h0, n),
             state_dim=2 * n,
             dt=self.dt,
             low=partial(both, model.low),
             high=partial(both, model.high),
-            step=model.step and step,
+            step=model.step and partial(step, model.step),
         )
         own, shared = self.agent.structure, self.pair.structure
         degrees = shared.degrees if self.agent.h0 is None else own.degrees + shared.degrees
@@ -161,11 +164,19 @@ class MultiAgentSystem:
         self.structure = replace(own, degrees=degrees, order=max(own.order, shared.order), relevant=relevant)
         self._probe = ContactProbe(self.pair, **self._options)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"agent": self.agent, "h0": cloudpickle.dumps(self.h0), "num_agents": self.num_agents, **self._options}
+    def recheck(self) -> None:
+        """Raise if its functions have changed, even in a way that costs too much to look for before every action."""
+        self.agent.recheck()
+        self.backends()
+        self.pair.recheck()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"agent": self.agent, "h0": self.h0, "num_agents": self.num_agents, **self._options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        MultiAgentSystem.__init__(self, **state | {"h0": cloudpickle.loads(state["h0"])})
+        if "arguments" not in state:  # as release 0.1.0 saved it
+            state = {"arguments": state | {"h0": pickle.loads(state["h0"])}}
+        super().__setstate__(state)
 
     def __repr__(self) -> str:
         return f"MultiAgentSystem({self.agent!r}, num_agents={self.num_agents}, reach={self.contact().reach:.3g})"

@@ -7,22 +7,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-import cloudpickle
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._arrays import Floats, to_floats
+from .._lock import locked
 from ..status import SlowModelWarning
 from .backend import Backend
 from .checks import build_model, check_derivatives, check_duration, checked_equilibrium
-from .compiler import CompiledBackend, Untraceable
+from .compiler import FUNCTIONS, CompiledBackend, Untraceable
 from .eager import TorchBackend
 from .integrator import one_step
 from .model import StateFunction
+from .portable import Portable
 from .reports import Reports
 from .simulator import LocalModel, SimulatorBackend
+from .sources import Sources
+from .staleness import has_new_tensors, warn_of_following
 from .structure import find_structure
 
 Bound: TypeAlias = ArrayLike | Tensor | StateFunction | None
@@ -30,12 +33,12 @@ Bound: TypeAlias = ArrayLike | Tensor | StateFunction | None
 MAX_HORIZON_STEPS = 1_000_000
 
 
-class System:
+class System(Portable):
     """ẋ = f(x) + g(x)u, safe where every entry of h0(x) is at least zero.
 
     The functions are plain torch code for one state; lambdas and modules both work, and run in float64.
     They are compiled if they can be. Tensors and parameters that they use are followed as they change in
-    place, while plain Python constants are fixed when the system is built.
+    place. If a Python number, a NumPy array or a name that they read changes, the next use raises `StaleModelError`.
 
     Args:
         f: (n,) → (n,), the drift.
@@ -58,6 +61,7 @@ class System:
             steps, whichever is longer.
     """
 
+    @locked
     def __init__(
         self,
         f: StateFunction,
@@ -91,6 +95,7 @@ class System:
             )
         self._varying: set[int] = set()
         self._tightened: dict[bytes, System] = {}
+        self._warned = False
         self._build()
 
     f = property(lambda self: self._given["f"])
@@ -199,13 +204,19 @@ class System:
 
     def backend(self) -> Backend:
         """What runs formulas on this model, brought up to date with its tensors."""
-        if not self._backend.refresh():
-            self._build()
+        if not (self._sources.unchanged() and self._backend.refresh()):
+            self._catch_up()
         return self._backend
+
+    def recheck(self) -> None:
+        """Raise if its functions have changed, even in a way that costs too much to look for before every action."""
+        if self._sources.opaque or not self._sources.unchanged():
+            self._catch_up()
 
     def within(self, low: Floats, high: Floats) -> "System":
         """This system with its actions kept inside a box as well; itself, if they already are."""
-        if not callable(self.low) and not callable(self.high):
+        self.recheck()
+        if not any(callable(bound) or isinstance(bound, Tensor) for bound in (self.low, self.high)):
             state = self._examples[0]
             own = [to_floats(bound(state)).astype(low.dtype) for bound in (self._model.low, self._model.high)]
             if (own[0] >= low).all() and (own[1] <= high).all():
@@ -226,6 +237,7 @@ class System:
 
     def with_actions(self, count: int) -> "System":
         """This system with `count` actions: its own, or its one input in equal steps from low to high."""
+        self.recheck()
         if self._model.choices:
             if len(self._model.choices) != count:
                 raise ValueError(
@@ -251,34 +263,49 @@ class System:
 
     def twin(self) -> "System":
         """The same model, following the same tensors, with a backend of its own."""
+        self.recheck()
         return self.replace()
 
+    @locked
+    def _catch_up(self) -> None:
+        before, backend = self._sources, self._backend
+        if before.opaque or not before.unchanged():
+            if isinstance(backend, CompiledBackend) and has_new_tensors(backend, before, self._find_sources()):
+                self._build()
+            elif not self.compiled and not self._warned and (names := before.changes()):
+                self._warned = True
+                warn_of_following(names)
+            self._sources = self._find_sources()
+        if not self._backend.refresh():
+            self._build()
+
+    def _find_sources(self) -> Sources:
+        return Sources({name: self._given[name] for name in FUNCTIONS})
+
     def _build(self) -> None:
+        self._build_backend()
+        self._sources = self._find_sources()
+
+    def _build_backend(self) -> None:
         if isinstance(self.f, LocalModel):
             self._backend: Backend = SimulatorBackend(self._model, self._examples, self._varying, self.f)
             self.structure = replace(find_structure(self._backend, self.h0 is not None), inert=self.f.inert)
             return
-        owners = [getattr(function, "__self__", None) for function in self._given.values()]
-        modules = [owner for owner in owners if isinstance(owner, torch.nn.Module)]
         try:
-            self._backend = CompiledBackend(self._model, self._examples, self._varying, modules)
+            self._backend = CompiledBackend(self._model, self._examples, self._varying)
         except Untraceable as reason:
             check_derivatives(self._model, self._examples)
             warnings.warn(
                 f"This model cannot be compiled: {reason}. It runs in torch, thousands of times slower per state, "
                 "and with no graph to bound, the guard samples its path instead of proving it.",
                 SlowModelWarning,
-                stacklevel=3,
+                stacklevel=5,
             )
             self._backend = TorchBackend(self._model, self._examples[0])
         self.structure = find_structure(self._backend, self.h0 is not None)
 
-    def __getstate__(self) -> dict[str, bytes]:
-        # Plain pickle refuses lambdas, and machine code does not travel: keep only what the user gave.
-        return {"arguments": cloudpickle.dumps(self._given)}
-
-    def __setstate__(self, state: dict[str, bytes]) -> None:
-        System.__init__(self, **cloudpickle.loads(state["arguments"]))
+    def _arguments(self) -> dict[str, Any]:
+        return self._given
 
     def __repr__(self) -> str:
         sizes = f"state_dim={self.state_dim}, action_dim={self.action_dim}"

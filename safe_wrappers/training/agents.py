@@ -10,7 +10,7 @@ from stable_baselines3 import A2C, PPO, SAC, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
 
 from .. import vector
 from ..filters import DYSFilter
@@ -24,7 +24,7 @@ from ..sb3 import (
     SwarmPPO,
     VecSafeAction,
 )
-from ..wrappers.state import space_with_state
+from ..sb3.vec_env import VecObserveState
 from .settings import DIRECT, ON_POLICY, RunError, Settings
 from .task import Task, as_run_error
 
@@ -47,7 +47,7 @@ def make_envs(task: Task) -> VecEnv:
     with as_run_error():
         envs = VecMonitor(NativeVecEnv(_native(settings), info_keys=("state", "cost", "is_success", "agent_rewards")))
         if settings.filter_in == "loss":
-            return _ObserveState(envs)
+            return VecObserveState(envs)
         return envs if settings.filter == "none" else VecSafeAction(envs, task.filter(settings.filter), **options)
 
 
@@ -86,23 +86,6 @@ def demonstrations(task: Task) -> Demonstrations:
 
 def _native(settings: Settings) -> Any:
     return gym.make_vec(settings.env_id, settings.num_envs, autoreset_mode="SameStep", **settings.env_arguments)
-
-
-class _ObserveState(VecEnvWrapper):
-    """`ObserveState` for our native environments."""
-
-    def __init__(self, venv: VecEnv) -> None:
-        shape = venv.get_attr("system")[0].state_shape
-        super().__init__(venv, space_with_state(venv.observation_space, shape, filtered=False))
-
-    def reset(self) -> Any:
-        return {"obs": self.venv.reset(), "state": self.get_attr("state")[0].copy()}
-
-    def step_wait(self) -> Any:
-        observations, rewards, dones, infos = self.venv.step_wait()
-        for i in np.flatnonzero(dones).tolist():
-            infos[i]["terminal_observation"] = {"obs": infos[i]["terminal_observation"], "state": infos[i]["state"]}
-        return {"obs": observations, "state": self.get_attr("state")[0].copy()}, rewards, dones, infos
 
 
 def _hyperparameters(settings: Settings, actions: gym.Space[Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import runpy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from ..modelling import LearnedModel, check_system, learn_model, simulated_syste
 from ..solver import DYS
 from ..systems import AnySystem, System
 from ..wrappers import SafeAction
-from ..wrappers.state import StateReader, StateTracker
+from ..wrappers.below import Below
+from ..wrappers.gate import FilterChoice
+from ..wrappers.state import StateReader, States
 from .settings import RunError, Settings, flag
 
 LEARNED_MODEL = "dynamics.json"
@@ -35,6 +38,7 @@ class Task:
         system, margin = _load(settings, "system"), _load(settings, "margin")
         with as_run_error(), self._bare(None) as env:
             self.films = "rgb_array" in env.metadata["render_modes"] and not hasattr(env.unwrapped, "state_vector")
+            self._is_envs_own = system is None and settings.model == "known"  # and so may differ from copy to copy
             system = system or getattr(env.unwrapped, "system", None)
             if settings.model != "known":
                 if not (margin := margin or getattr(system, "h0", None)):
@@ -56,16 +60,20 @@ class Task:
         with as_run_error(), self._bare(None) as env:
             check_system(env, model, state=self.state, steps=500)
 
-    def filter(self, method: str) -> SafetyFilter:
-        return make_filter(method, self.system, guard=self.settings.guard, solver=DYS(gradient=self.settings.gradient))  # type: ignore[arg-type]
+    def filter(self, method: str, system: AnySystem | None = None) -> SafetyFilter:
+        solver = DYS(gradient=self.settings.gradient)  # type: ignore[arg-type]
+        return make_filter(method, system or self.system, guard=self.settings.guard, solver=solver)
 
     def env(self, method: str, render_mode: str | None = None, **options: Any) -> gym.Env[Any, Any]:
         """One environment behind a method's filter. Its `info` has `cost` and `is_success`."""
         with as_run_error():
             env = self._bare(render_mode)
             if self.settings.is_foreign:
-                env = _Judged(env, self.system, self.state)
-            return env if method == "none" else SafeAction(env, self.filter(method), state=self.state, **options)
+                env = _Judged(env, "dys" if self._is_envs_own else make_filter("dys", self.system), self.state)
+            if method == "none":
+                return env
+            choice = partial(self.filter, method) if self._is_envs_own else self.filter(method)
+            return SafeAction(env, choice, state=self.state, **options)
 
     def _bare(self, render_mode: str | None) -> gym.Env[Any, Any]:
         rendering: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
@@ -96,10 +104,11 @@ class _Judged(gym.Wrapper[Any, Any, Any, Any]):
     Unless the environment says otherwise, an episode with no cost is a success.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], system: AnySystem, state: StateReader | None) -> None:
+    def __init__(self, env: gym.Env[Any, Any], filter: FilterChoice, state: StateReader | None) -> None:
         super().__init__(env)
-        self._starter = SafeAction(env, make_filter("dys", system), state=state, recoverable_starts=True)
-        self._state, self._system, self._clean = StateTracker(env, state, system.state_shape), system, True
+        self._starter = SafeAction(env, filter, state=state, recoverable_starts=True)
+        self._state, self._clean = States(Below(env), state, None), True
+        self._system = filter.system if isinstance(filter, SafetyFilter) else None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._clean = True
@@ -108,7 +117,8 @@ class _Judged(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._state.note(info)
-        outside = isinstance(self._system, System) and not self._system.margins(self._state.read()).min() >= 0
+        system = self._system or self.env.get_wrapper_attr("system")
+        outside = isinstance(system, System) and not system.margins(self._state.read()).min() >= 0
         cost = max(float(info.get("cost", 0.0)), float(outside))
         self._clean &= cost == 0
         return observation, reward, terminated, truncated, {"is_success": self._clean, **info, "cost": cost}

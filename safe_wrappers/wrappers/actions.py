@@ -10,14 +10,20 @@ from numpy.typing import NDArray
 
 from .._arrays import to_floats
 from ..filters import SafetyFilter
-from ..systems import System
+from ..systems import AnySystem, System
 
 
 def fit(filter: SafetyFilter, space: gym.Space[Any]) -> SafetyFilter:
     """The filter, with the space's bounds inside its QP: an action clipped afterwards is not certified."""
-    system = filter.system
+    system = fit_system(filter.system, space)
+    return filter if system is filter.system else type(filter)(system, **filter.settings())
+
+
+def fit_system(system: AnySystem, space: gym.Space[Any]) -> AnySystem:
     if isinstance(space, spaces.Discrete):
-        return filter.with_actions(int(space.n))
+        if not isinstance(system, System):
+            raise TypeError("A MultiAgentSystem needs continuous actions.")
+        return system.with_actions(int(space.n))
     if not isinstance(space, spaces.Box) or space.dtype not in (np.float32, np.float64):
         raise TypeError(
             f"A filter needs a float32 or float64 Box of actions, or a Discrete space, but the action space is "
@@ -35,7 +41,13 @@ def fit(filter: SafetyFilter, space: gym.Space[Any]) -> SafetyFilter:
             "The action space is unbounded and the System gives no bounds, so the guard cannot know how hard "
             "it may brake. Pass the real limits to the System as low= and high= (±inf if there are none)."
         )
-    return filter.within(space.low.ravel(), space.high.ravel())
+    return system.within(space.low.ravel(), space.high.ravel())
+
+
+def actions_of(system: AnySystem, space: gym.Space[Any]) -> "BoxActions | DiscreteActions":
+    if isinstance(space, spaces.Discrete) and isinstance(system, System) and system.actions is not None:
+        return DiscreteActions(space, system.actions)
+    return BoxActions(space, system.action_shape)
 
 
 class BoxActions:

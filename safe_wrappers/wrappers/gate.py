@@ -2,149 +2,222 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
-import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from numpy.typing import NDArray
 
-from .._arrays import Floats
+from .._arrays import Flags, Floats
 from ..filters import SafetyFilter, make_filter
 from ..systems import AnySystem, System, reported_system
-from .actions import BoxActions, DiscreteActions, fit
-from .watch import Watch
+from ..systems.family import summarise
+from .actions import DiscreteActions, fit_system
+from .below import Below, Info
+from .fleet import Fleet, FollowingFleet, Group
+from .members import members_of
+from .state import StateReader, States
 
 MAX_REDRAWS = 1000
 
-Info = dict[str, Any]
+FilterChoice: TypeAlias = str | SafetyFilter | Callable[[Any], SafetyFilter]
 Passage = tuple[Any, NDArray[Any], Info]
 """The action to execute, the same as the system's inputs, and the entries that the wrapper adds to `info`."""
 
-ALTERS_ACTIONS: tuple[type, ...] = (
-    gym.ActionWrapper,
-    gym.vector.VectorActionWrapper,
-    gym.wrappers.MaxAndSkipObservation,
-    gym.wrappers.RepeatAction,
-)
-
 
 class Gate:
-    """A filter fitted to an action space, and a watch on its model.
-
-    Args:
-        systems: Finds the system of each environment; used only when `filter` is a method's name.
-        first_info: Resets one and returns its `info`; used only when they have no system and the guard is off.
-        dt: Their time step, if they state it.
-    """
+    """The environments' states and filters, and a watch on their models."""
 
     def __init__(
-        self,
-        filter: str | SafetyFilter,
-        guard: bool | None,
-        space: gym.Space[Any],
-        systems: Callable[[], Sequence[Any]],
-        first_info: Callable[[], Info],
-        dt: Callable[[], Any],
-        penalty: float,
+        self, below: Below, filter: FilterChoice, guard: bool | None, state: StateReader | None, penalty: float
     ) -> None:
-        if isinstance(filter, str):
-            found = systems()
-            described = bool(found) and all(isinstance(system, AnySystem) for system in found)
-            system = _only(found) if described else _reported(guard, first_info, dt)
-            filter = make_filter(filter, system, guard=guard is None or guard)
-        if not isinstance(filter, SafetyFilter):
+        if not isinstance(filter, str | SafetyFilter) and (isinstance(filter, AnySystem) or not callable(filter)):
             raise TypeError(
-                f"filter must be a method's name or a SafetyFilter, not a {type(filter).__name__}. "
-                "For a System, pass sw.DYSFilter(system)."
+                f"filter must be a method's name, a SafetyFilter or a function that makes one, not a "
+                f"{type(filter).__name__}. For a System, pass sw.DYSFilter(system)."
             )
-        if guard is not None and guard != filter.guard:
-            raise ValueError(f"This filter was built with guard={filter.guard}. Set guard= there, not on the wrapper.")
-        self.filter = fit(filter, space)
-        system, self._inputs = self.filter.system, self.filter.system.action_shape
-        self._actions: BoxActions | DiscreteActions = BoxActions(space, self._inputs)
-        if isinstance(space, spaces.Discrete) and isinstance(system, System) and system.actions is not None:
-            self._actions = DiscreteActions(space, system.actions)
-        self.reports = system.reports if isinstance(system, System) else None
-        self._watch = None if self.reports else Watch(system)
+        below.check()
+        self._below, self._choice, self._guard = below, filter, guard
+        self._fleet: Fleet | None = None
+        self._groups = self.fleet.groups()
+        system = self._groups[0].filter.system
+        self.shape, self._inputs = system.state_shape, system.action_shape
+        self.states = States(below, state, self.shape, system.reports if isinstance(system, System) else None)
         self.set_penalty(penalty)
+
+    @property
+    def fleet(self) -> Fleet:
+        if self._fleet is None:
+            self._fleet = self._assemble()
+        return self._fleet
 
     def set_penalty(self, penalty: float) -> None:
         if not 0 <= penalty < math.inf:
             raise ValueError(f"penalty must be finite and at least zero, but is {penalty}. It is subtracted.")
         self.penalty = float(penalty)
 
+    def note(self, info: Any, moved: Flags | None = None, reset: Sequence[int] | None = None) -> None:
+        """Take in a step or a reset. By default, every environment has moved and been reset."""
+        self.states.note(info, moved)
+        if reset is None or len(reset):
+            self.fleet.recheck(reset)
+
     def one(self, state: Floats, action: Any) -> Passage:
-        nominal = self._actions.as_inputs(action, ())
-        result = self.filter(state, nominal)
-        safe, as_action = result.action, self._actions.as_action
+        ((filter, actions, _, _),) = self._groups = self.fleet.groups()
+        nominal = actions.as_inputs(action, ())
+        result = filter(state, nominal)
+        safe, as_action = result.action, actions.as_action
         correction = math.dist(safe.tolist(), nominal.tolist()) if nominal.ndim == 1 else _distances(safe, nominal)
         return as_action(safe, ()), safe, _entries(as_action(safe, ()), result.status, correction, result.stalled)
 
-    def many(self, states: Floats, actions: Any, live: NDArray[np.bool_] | None = None) -> Passage:
-        """In one call. Rows that are not live pass as they are."""
-        batch, as_action = (len(states),), self._actions.as_action
-        nominal = self._actions.as_inputs(actions, batch)
-        if live is None or np.count_nonzero(live) == len(live):
-            result = self.filter(states, nominal)
-            safe, status, stalled = result.action, result.status, result.stalled
-            correction = _distances(safe, nominal)
-        else:
-            result = self.filter(states[live], nominal[live])
-            safe, status, stalled = (
-                nominal.copy(),
-                np.zeros(nominal.shape[:-1], int),
-                np.zeros(nominal.shape[:-1], bool),
-            )
-            safe[live], status[live], stalled[live] = result.action, result.status, result.stalled
-            correction = np.zeros(status.shape)
-            correction[live] = _distances(result.action, nominal[live])
-        return as_action(safe, batch), safe, _entries(as_action(safe, batch), status, correction, stalled)
+    def many(self, states: Floats, actions: Any, live: Flags | None = None) -> Passage:
+        """The actions of rows that are not live are expected to be ignored, but are filtered in case they are not."""
+        groups = self._groups = self.fleet.groups()
+        if live is not None and np.count_nonzero(live) == len(live):
+            live = None
+        if len(groups) == 1:
+            return _filter(groups[0], states, actions, live)
+        groups[0].actions.as_inputs(actions, (len(states),))  # for its checks
+        picked = ((states[g.rows], np.asarray(actions)[g.rows], live if live is None else live[g.rows]) for g in groups)
+        return self._joined([_filter(group, *own) for group, own in zip(groups, picked, strict=True)])  # type: ignore[no-any-return]
 
-    def masks(self, states: Floats) -> NDArray[np.bool_]:
+    def masks(self) -> Flags:
         """For each state and discrete action, whether the filter would let it through."""
-        if not isinstance(self._actions, DiscreteActions):
-            raise TypeError("action_masks() is for Discrete action spaces. For a Box, see filter.rows(state).")
-        choices = self._actions.choices
-        executed = self.filter(states[..., None, :], choices).action
-        return (executed[..., None, :] == choices).all(axis=-1).any(axis=-2)  # type: ignore[no-any-return]
 
-    def watch_one(self, state: Floats, inputs: NDArray[Any], arrived: Floats) -> Info:
-        """The entries of `info` that say how well the model predicted a step."""
-        return self._watch(state, inputs, arrived) if self._watch else {}
+        def allowed(group: Group, states: Floats) -> Flags:
+            if not isinstance(group.actions, DiscreteActions):
+                raise TypeError("action_masks() is for Discrete action spaces. For a Box, see filter.rows(state).")
+            choices = group.actions.choices
+            if group.is_by_row:
+                executed = np.stack([group.filter(states, choice).action for choice in choices], axis=-2)
+            else:
+                executed = group.filter(states[..., None, :], choices).action
+            return (executed[..., None, :] == choices).all(axis=-1).any(axis=-2)  # type: ignore[no-any-return]
 
-    def watch_many(self, states: Floats, inputs: NDArray[Any], arrived: Floats, known: NDArray[np.bool_]) -> Info:
-        """The same for the rows whose arrival is known, with zeros in the others."""
-        if (count := np.count_nonzero(known)) in (0, len(known)):
-            return self.watch_one(states, inputs, arrived) if count else {}
-        entries = self.watch_one(states[known], inputs[known], arrived[known])
-        for key, values in entries.items():
-            entries[key] = np.zeros(states.shape[:-1], values.dtype)
-            entries[key][known] = values
-        return entries
+        self._groups = self.fleet.groups()
+        return self._by_group(allowed, self.states.read())  # type: ignore[no-any-return]
+
+    def watch(self, states: Floats, inputs: NDArray[Any], arrived: Floats, known: Flags | None = None) -> Info:
+        """The entries of `info` that say how well the model predicted a step, with zeros where it is not known."""
+        if self.states.reports or (known is not None and not known.any()):
+            return {}
+        if len(self._groups) == 1:
+            return self._groups[0].watch(states, inputs, arrived, known)
+        return self._by_group(lambda group, *own: group.watch(*own), states, inputs, arrived, known)  # type: ignore[no-any-return]
 
     def penalised(self, reward: Any, entries: dict[str, Any]) -> Any:
         """One reward or a batch, less the penalty. A swarm pays the mean of its agents'."""
         cost = self.penalty * entries["filter_correction"]
         return reward - (cost.mean(axis=-1) if len(self._inputs) > 1 else cost)
 
+    def relabelled(self, reward: Any, info: Any) -> Any:
+        """A reward that `compute_reward` gave for one `info` or many, less the penalty."""
+        if not self.penalty:
+            return reward
+        infos = [info] if isinstance(info, dict) else list(info)
+        if not all("filter_correction" in each for each in infos):
+            raise ValueError(
+                "A relabelled reward needs its step's info to keep the penalty. With HER, pass "
+                'replay_buffer_kwargs={"copy_info_dict": True}.'
+            )
+        corrections = np.array([each["filter_correction"] for each in infos])
+        return self.penalised(reward, {"filter_correction": corrections[0] if isinstance(info, dict) else corrections})
+
     def charge_agents(self, info: dict[str, Any]) -> None:
         """Take the penalty off each agent's own reward, in an `info` that has the wrapper's entries."""
         if self.penalty and "agent_rewards" in info:
             info["agent_rewards"] = info["agent_rewards"] - self.penalty * info["filter_correction"]
 
-    def redraw(self, states: Callable[[], Floats], fresh: Any, reset: Callable[[Any], None]) -> None:
+    def redraw(self, fresh: Flags, reset: Callable[[Flags], None]) -> None:
         """Reset the environments marked `fresh` again until each of their states is recoverable."""
-        for _ in range(MAX_REDRAWS):
-            fresh = np.array(fresh)
-            fresh[fresh] = ~self.filter.certifies(states()[fresh]).all(axis=tuple(range(1, len(self._inputs))))
+
+        def doomed(group: Group, states: Floats, fresh: Flags) -> Flags:
+            rows, found = slice(None) if group.is_by_row else fresh, np.zeros_like(fresh)
+            if fresh.any():
+                found[rows] = ~group.filter.certifies(states[rows]).all(axis=tuple(range(1, len(self._inputs))))
+            return found & fresh
+
+        for _ in range(MAX_REDRAWS if fresh.any() else 0):
+            self._groups = self.fleet.groups()
+            fresh = self._by_group(doomed, self.states.read().reshape(-1, *self.shape), fresh)
             if not fresh.any():
-                return
+                break
             reset(fresh)
-        raise RuntimeError(
-            f"None of {MAX_REDRAWS:,} resets gave a recoverable state. Narrow the environment's initial states, "
-            "or check the margin and the action bounds with filter.certifies(state)."
-        )
+        if fresh.any():
+            raise RuntimeError(
+                f"None of {MAX_REDRAWS:,} resets gave a recoverable state. Narrow the environment's initial states, "
+                "or check the margin and the action bounds with filter.certifies(state)."
+            )
+
+    def _by_group(self, function: Callable[..., Any], *tables: Any) -> Any:
+        if len(self._groups) == 1:
+            return function(self._groups[0], *tables)
+        return self._joined([function(g, *(t if t is None else t[g.rows] for t in tables)) for g in self._groups])
+
+    def _joined(self, parts: list[Any]) -> Any:
+        """Each group's arrays, or tuples or dicts of them, in the order of the environments."""
+        if isinstance(parts[0], tuple):
+            return tuple(self._joined(list(each)) for each in zip(*parts, strict=True))
+        if isinstance(parts[0], dict):
+            return {key: self._joined([part[key] for part in parts]) for key in parts[0]}
+        return np.concatenate(parts)[np.concatenate([group.rows for group in self._groups]).argsort()]
+
+    def _assemble(self) -> Fleet:
+        below, choice, members = self._below, self._choice, members_of(self._below)
+        if not isinstance(choice, SafetyFilter):
+            return FollowingFleet(members, self._group, None) if members else Fleet(self._group(self._reported()))
+        own = summarise(choice.system).whole if members else None
+        if members and any(each.whole == own for each in members.summaries(range(members.count))):
+            return FollowingFleet(members, self._group, choice)
+        return Fleet(Group.of(self._checked(choice), below.action_space))
+
+    def _group(self, system: AnySystem) -> Group:
+        choice, space = self._choice, self._below.action_space
+        if isinstance(choice, str):
+            choice = partial(make_filter, choice, guard=self._guard is None or self._guard)
+        elif isinstance(choice, SafetyFilter):
+            if system is choice.system:
+                return Group.of(self._checked(choice), space)
+            choice = partial(type(choice), **choice.settings())
+        return Group.of(self._checked(choice(fit_system(system, space))), space)
+
+    def _checked(self, filter: Any) -> SafetyFilter:
+        if not isinstance(filter, SafetyFilter):
+            raise TypeError(f"filter must make a SafetyFilter of a System, but made a {type(filter).__name__}.")
+        if self._guard is not None and self._guard != filter.guard:
+            raise ValueError(f"This filter was built with guard={filter.guard}. Set guard= there, not on the wrapper.")
+        return filter
+
+    def _reported(self) -> System:
+        if self._guard is None or self._guard:
+            raise ValueError(
+                "The environment has no `system` to build a filter from. Describe it with sw.System(f, g, h0, ...), "
+                "sw.learn_model or sw.simulated_system, and pass sw.DYSFilter(system) in place of a method's name. If "
+                "it reports its model in info, pass guard=False: that cannot be rolled ahead, so nothing is promised."
+            )
+        if (seconds := self._below.attribute("dt")) is None:
+            raise ValueError(
+                "The environment has no `dt`. Add it, or build the filter on sw.reported_system(info, dt=...)."
+            )
+        return reported_system(self._below.first_info(), dt=seconds)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Filters that follow the environments' systems are made again from the copies'."""
+        return vars(self) | {"_groups": [], "_fleet": None if isinstance(self._fleet, FollowingFleet) else self._fleet}
+
+
+def _filter(group: Group, states: Floats, actions: Any, live: Flags | None) -> Passage:
+    batch, as_action = (len(states),), group.actions.as_action
+    if live is None:
+        nominal = group.actions.as_inputs(actions, batch)
+        result = group.filter(states, nominal)
+    else:  # an ended episode may have left its state or its action NaN
+        nominal = group.actions.as_inputs(actions, batch)
+        states, nominal = (np.where(np.isfinite(each.T) | live, each.T, 0).T for each in (states, nominal))
+        result = group.filter.filter_batch(states, nominal, heeded=live)
+    safe, correction = result.action, _distances(result.action, nominal)
+    correction = correction if live is None else (correction.T * live).T
+    return as_action(safe, batch), safe, _entries(as_action(safe, batch), result.status, correction, result.stalled)
 
 
 def _entries(action: Any, status: Any, correction: Any, stalled: Any) -> dict[str, Any]:
@@ -159,39 +232,3 @@ def _entries(action: Any, status: Any, correction: Any, stalled: Any) -> dict[st
 def _distances(executed: NDArray[Any], nominal: NDArray[Any]) -> Any:
     changes = executed - nominal.astype(np.float64)
     return np.sqrt(np.einsum("...i,...i", changes, changes))
-
-
-def refuse_inner_wrapper(name: str) -> ValueError:
-    return ValueError(
-        f"{name} changes or repeats actions below the filter, so what runs would not be what was certified. "
-        f"Apply the filter first, and {name} outside it."
-    )
-
-
-def check_inner_wrappers(env: Any) -> None:
-    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        # SB3's frame skip goes by name, since this module must not import SB3.
-        alters = isinstance(env, ALTERS_ACTIONS) or type(env).__name__ == "MaxAndSkipEnv"
-        if alters or env.action_space != env.env.action_space:
-            raise refuse_inner_wrapper(type(env).__name__)
-        env = env.env
-
-
-def _only(systems: Sequence[AnySystem]) -> AnySystem:
-    if len({repr(system) for system in systems}) > 1:
-        raise ValueError("The environments have different systems. Wrap each in sw.SafeAction instead.")
-    return systems[0]
-
-
-def _reported(guard: bool | None, first_info: Callable[[], Info], dt: Callable[[], Any]) -> System:
-    if guard is None or guard:
-        raise ValueError(
-            "The environment has no `system` to build a filter from. Describe it with sw.System(f, g, h0, ...), "
-            "sw.learn_model or sw.simulated_system, and pass sw.DYSFilter(system) in place of a method's name. If it "
-            "reports its model in info, pass guard=False: that cannot be rolled ahead, so nothing is promised."
-        )
-    if (seconds := dt()) is None:
-        raise ValueError(
-            "The environment has no `dt`. Add it, or build the filter on sw.reported_system(info, dt=...)."
-        )
-    return reported_system(first_info(), dt=seconds)

@@ -1,9 +1,10 @@
 """The compiled part of `watch`."""
 
-from .._arrays import Floats
+from .._arrays import Floats, Ints
 from .._jit import kernel
-from .._span_kernels import matrix
+from .._span_kernels import integers, matrix, vector
 from ..systems.kernels import run
+from ..systems.neighbour_kernels import BALL, RADIUS, overlapping, search_size
 
 ERROR, EXCESS, MARGIN, RESULTS = -3, -2, -1, 3  # the last entries of a row; the excess is the error over its bound
 
@@ -28,3 +29,29 @@ def compare(
         if not rows[s, width + EXCESS] <= max(rows[worst, width + EXCESS], 1.0):
             worst = s
     return rows[worst, width + ERROR], rows[worst, width + EXCESS], rows[worst, width + MARGIN]
+
+
+def scratch_size(agents: int) -> int:
+    return BALL * agents + search_size(agents)
+
+
+@kernel
+def close_pairs(states: Floats, agents: int, position: Ints, radius: float, memory: Floats, pairs: Ints) -> int:
+    """List the rows of the agents of each swarm that lie within two radii. Returns their count.
+
+    One that `pairs` has no room for is an estimate.
+    """
+    balls, total = matrix(memory, 0, agents, BALL), 0
+    for first in range(0, len(states), agents):
+        for i in range(agents):
+            for axis in range(RADIUS):
+                balls[i, axis] = states[first + i, position[axis]] if axis < len(position) else 0.0
+            balls[i, RADIUS] = radius
+        own = integers(pairs, 2 * total, 2 * (len(pairs) - total))
+        found = overlapping(balls, vector(memory, BALL * agents, len(memory) - BALL * agents), own)
+        if total + found >= len(pairs):
+            return (total + found) * len(states) // (first + agents)
+        for e in range(2 * found):
+            own[e] += first
+        total += found
+    return total

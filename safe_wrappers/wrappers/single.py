@@ -8,8 +8,9 @@ from gymnasium.utils import RecordConstructorArgs
 
 from ..filters import SafetyFilter
 from ..systems import AnySystem
-from .gate import Gate, check_inner_wrappers
-from .state import StateReader, StateTracker, five_values, space_behind_filter, space_with_state
+from .below import Below
+from .gate import FilterChoice, Gate
+from .state import Flattening, StateReader, States, five_values, space_behind_filter, space_with_state
 
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
@@ -23,7 +24,8 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
 
     Args:
         env: Wrappers that change or repeat actions belong outside this one.
-        filter: "dys", "scaled" or "reciprocal" for a filter on `env.unwrapped.system`, or a `SafetyFilter`.
+        filter: "dys", "scaled" or "reciprocal" for a filter that follows the environment's `system`; a function
+            that makes one from a system; or a `SafetyFilter`, which follows it too if that is what it was built on.
         guard: False gives a method's rows alone, and lets them come from `info` if `env` has no system.
         state: Reads the state from `env`. By default it is `info["state"]`, `env.unwrapped.state`, or MuJoCo's.
         observe_state: Observe `{"obs": ..., "state": ...}`, as `SafePolicy` needs.
@@ -34,7 +36,7 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
     def __init__(
         self,
         env: gym.Env[Any, Any],
-        filter: str | SafetyFilter = "dys",
+        filter: FilterChoice = "dys",
         *,
         guard: bool | None = None,
         state: StateReader | None = None,
@@ -58,21 +60,17 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
             _disable_deepcopy=True,
         )
         gym.ActionWrapper.__init__(self, env)
-        check_inner_wrappers(env)
-        base: Any = env.unwrapped
-        sources = lambda: [getattr(base, "system", None)], lambda: env.reset()[1], lambda: getattr(base, "dt", None)
-        self._gate = Gate(filter, guard, env.action_space, *sources, penalty)
-        shape = self.filter.system.state_shape
-        self._state = StateTracker(env, state, shape, self._gate.reports)
-        self._observe_state, self._recoverable_starts = observe_state, recoverable_starts
-        inner = self._state.flat_space if observe_state else env.observation_space
-        self.observation_space = space_behind_filter(inner, shape, observe_state)
+        self._gate, self._flat = Gate(Below(env), filter, guard, state, penalty), Flattening(env.observation_space)
+        self._states, self._observe_state = self._gate.states, observe_state
+        self._recoverable_starts = recoverable_starts
+        inner = self._flat.space if observe_state else env.observation_space
+        self.observation_space = space_behind_filter(inner, self._gate.shape, observe_state)
         self._show = getattr(env.unwrapped, "show_filtering", None) if env.render_mode else None
 
     @property
     def filter(self) -> SafetyFilter:
         """The one that runs, which also keeps to the action space."""
-        return self._gate.filter
+        return self._gate.fleet.filter
 
     def set_penalty(self, penalty: float) -> None:
         """Takes effect from the next step. SB3's `env_method` reaches it under other wrappers."""
@@ -80,38 +78,44 @@ class SafeAction(gym.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
 
     def action(self, action: Any) -> Any:
         """What `step` would execute in the present state."""
-        return self._gate.one(self._state.read(), action)[0]
+        return self._gate.one(self._states.read(), action)[0]
 
     def action_masks(self) -> Any:
         """Which discrete actions would pass unchanged in the present state, as MaskablePPO reads it."""
-        return self._gate.masks(self._state.read())
+        return self._gate.masks()
+
+    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        """A goal environment's reward for another goal, less the penalty, as HER reads it."""
+        return self._gate.relabelled(
+            self.env.get_wrapper_attr("compute_reward")(achieved_goal, desired_goal, info), info
+        )
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._state.note(info)
+        self._gate.note(info)
 
         def reset_again(_: Any) -> None:
             nonlocal observation, info
             observation, info = self.env.reset(options=options)
-            self._state.note(info)
+            self._gate.note(info)
 
         if self._recoverable_starts:
-            self._gate.redraw(lambda: self._state.read()[None], np.ones(1, bool), reset_again)
-        return self._state.observe(observation) if self._observe_state else observation, info
+            self._gate.redraw(np.ones(1, bool), reset_again)
+        return self._flat.beside(observation, self._states) if self._observe_state else observation, info
 
     def step(self, action: Any) -> Step:
-        state = self._state.read()
+        state = self._states.read()
         executed, inputs, entries = self._gate.one(state, action)
         if self._show:
             self._show(action, entries["filter_status"], entries["filter_stalled"])
         observation, reward, terminated, truncated, info = five_values(self.env.step(executed))
-        self._state.note(info)
-        info = {**info, **entries, **self._gate.watch_one(state, inputs, self._state.read())}
+        self._states.note(info)
+        info = {**info, **entries, **self._gate.watch(state, inputs, self._states.read())}
         if self._gate.penalty:
             reward = float(self._gate.penalised(float(reward), entries))
             self._gate.charge_agents(info)
         if self._observe_state:
-            observation = self._state.observe(observation)
+            observation = self._flat.beside(observation, self._states)
         return observation, reward, terminated, truncated, info
 
 
@@ -129,18 +133,18 @@ class ObserveState(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         if state is None and isinstance(system := getattr(env.unwrapped, "system", None), AnySystem):
             shape = system.state_shape
         else:
-            tracker = StateTracker(env, state, None)
+            tracker = States(Below(env), state, None)
             tracker.note(env.reset()[1])
             shape = tracker.read().shape
-        self._state = StateTracker(env, state, shape)
-        self.observation_space = space_with_state(self._state.flat_space, shape, filtered=False)
+        self._states, self._flat = States(Below(env), state, shape), Flattening(env.observation_space)
+        self.observation_space = space_with_state(self._flat.space, shape)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._state.note(info)
-        return self._state.observe(observation), info
+        self._states.note(info)
+        return self._flat.beside(observation, self._states), info
 
     def step(self, action: Any) -> Step:
         observation, reward, terminated, truncated, info = five_values(self.env.step(action))
-        self._state.note(info)
-        return self._state.observe(observation), reward, terminated, truncated, info
+        self._states.note(info)
+        return self._flat.beside(observation, self._states), reward, terminated, truncated, info

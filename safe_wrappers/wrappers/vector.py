@@ -6,29 +6,33 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorActionWrapper, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, iterate
+from gymnasium.wrappers import vector as wrappers
 from numpy.typing import NDArray
 
-from .._arrays import Floats
 from ..filters import SafetyFilter
-from ..systems.reports import KEYS
-from .gate import Gate, check_inner_wrappers
-from .state import StateReader, checked_state, not_reset, space_behind_filter
+from .below import Info, VectorBelow, autoreset_mode
+from .gate import FilterChoice, Gate
+from .state import StateReader, space_behind_filter
 
 Mask = NDArray[np.bool_]
-Info = dict[str, Any]
+
+_STATELESS = (
+    *(wrappers.TransformObservation, wrappers.VectorizeTransformObservation),
+    *(wrappers.TransformReward, wrappers.VectorizeTransformReward),
+)
 
 
 class SafeAction(VectorActionWrapper):
     """Filters a vector environment's actions in one batched call per step, under any auto-reset mode.
 
-    Takes the arguments of `sw.SafeAction`. Here `state` gets the vector environment, and returns a row for
-    each of its environments.
+    Each environment is filtered with its own `system`. Takes the arguments of `sw.SafeAction`. Here `state` gets
+    the vector environment, and returns a row for each of its environments.
     """
 
     def __init__(
         self,
         env: VectorEnv[Any, Any, Any],
-        filter: str | SafetyFilter = "dys",
+        filter: FilterChoice = "dys",
         *,
         guard: bool | None = None,
         state: StateReader | None = None,
@@ -37,29 +41,26 @@ class SafeAction(VectorActionWrapper):
         recoverable_starts: bool = False,
     ) -> None:
         super().__init__(env)
-        for each in (env, *_inner_envs(env.unwrapped)):
-            check_inner_wrappers(each)
-        base = env.unwrapped
-        sources = (
-            lambda: _attribute(base, "system"),
-            lambda: _row(env.reset()[1], 0),
-            lambda: [*_attribute(base, "dt"), None][0],
-        )
-        self._gate = Gate(filter, guard, env.single_action_space, *sources, penalty)
-        self._shape = (self.num_envs, *self.filter.system.state_shape)
+        below = VectorBelow(env)
+        self._gate = Gate(below, filter, guard, state, penalty)
         self.single_observation_space = space_behind_filter(
-            env.single_observation_space, self._shape[1:], observe_state
+            env.single_observation_space, self._gate.shape, observe_state
         )
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._reader, self._observe_state, self._recoverable_starts = state, observe_state, recoverable_starts
-        self._states: Floats | None = None
+        self._states, self._observe_state, self._recoverable_starts = (
+            self._gate.states,
+            observe_state,
+            recoverable_starts,
+        )
+        self._mode = autoreset_mode(env)
         self._resetting = np.zeros(self.num_envs, bool)  # next-step mode ignores these rows' next actions
+        if recoverable_starts:
+            self._check_redraws(below)
 
     @property
     def filter(self) -> SafetyFilter:
-        """The one that runs, which also keeps to the action space."""
-        return self._gate.filter
+        """The first environment's, which also keeps to the action space."""
+        return self._gate.fleet.filter
 
     def set_penalty(self, penalty: float) -> None:
         """Takes effect from the next step."""
@@ -67,98 +68,96 @@ class SafeAction(VectorActionWrapper):
 
     def actions(self, actions: Any) -> Any:
         """What `step` would execute in the present states."""
-        return self._gate.many(self._current(), actions, ~self._resetting)[0]
+        return self._gate.many(self._states.read(), actions, ~self._resetting)[0]
 
     def action_masks(self) -> Any:
         """For each environment, which discrete actions would pass unchanged."""
-        return self._gate.masks(self._current())
+        return self._gate.masks()
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         fresh = np.array((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))  # reset removes it
         others = {key: value for key, value in (options or {}).items() if key != "reset_mask"}
         observations, info = self.env.reset(seed=seed, options=options)
-        self._note(info, fresh)
-        self._resetting &= ~fresh
+        self._gate.note(info, fresh)
+        if getattr(self.env.unwrapped, "shared_memory", True):  # without it, a worker's pending reset still follows
+            self._resetting &= ~fresh
         return self._observe(self._redraw(observations, info, fresh, others)), info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
-        before, live = self._current(), ~self._resetting
+        before, fresh, live = self._states.read(), self._resetting, ~self._resetting
         executed, inputs, entries = self._gate.many(before, actions, live)
         observations, rewards, terminated, truncated, info = self.env.step(executed)
-        self._note(info, np.ones_like(live))
-        done, fresh = terminated | truncated, ~live
-        restarted = done & (self._mode == AutoresetMode.SAME_STEP)
-        arrived, known = self._arrivals(info, restarted)
-        surprises = self._gate.watch_many(before, inputs, arrived, live & known)
-
-        if self._mode == AutoresetMode.NEXT_STEP:
+        done, known = terminated | truncated, live
+        if "final_obs" in info:  # whatever the metadata says
+            self._mode = AutoresetMode.SAME_STEP
+        if self._mode == AutoresetMode.SAME_STEP:
+            fresh, self._resetting = done, np.zeros_like(done)
+        elif self._mode != AutoresetMode.DISABLED:
             self._resetting = done
-        elif restarted.any():
-            fresh, live = done, ~done
-            final = info.setdefault("final_info", {})
+        if self._mode is None:  # either step may be the one that resets
+            fresh, known, live = fresh | done, live & ~done, np.ones_like(live)
+        self._gate.note(info, reset=fresh.nonzero()[0].tolist())
+
+        arrived = self._states.read()
+        if restarted := self._mode == AutoresetMode.SAME_STEP and done.any():
+            final, live = info.setdefault("final_info", {}), ~done
+            if "state" in final and self._states.may_be_in_info:
+                arrived = np.where(done, final["state"].T, arrived.T).T
+            else:  # the reset has overwritten the states that these steps led to
+                arrived, known = np.where(done, before.T, arrived.T).T, known & live
+        surprises = self._gate.watch(before, inputs, arrived, known)
+        if restarted:
             _add(final, entries, done)
             _add(final, surprises, done & known)
             self._gate.charge_agents(final)
-            for i in np.flatnonzero(done) if self._observe_state else ():
-                info["final_obs"][i] = {
-                    "obs": info["final_obs"][i],
-                    "state": (arrived if known[i] else before)[i].copy(),
-                }
+            for i in np.flatnonzero(done) if self._observe_state and "final_obs" in info else ():
+                info["final_obs"][i] = {"obs": info["final_obs"][i], "state": arrived[i].copy()}
         _add(info, entries | surprises, live)
         if self._gate.penalty:
             rewards = self._gate.penalised(rewards, entries)
             self._gate.charge_agents(info)
         return self._observe(self._redraw(observations, info, fresh, {})), rewards, terminated, truncated, info
 
-    def _current(self) -> Floats:
-        if self._states is None:
-            raise not_reset()
-        return checked_state(self._reader(self.env), self._shape) if self._reader else self._states
-
-    def _arrivals(self, info: Info, restarted: Mask) -> tuple[Floats, Mask]:
-        """The states that the step led to, and where they are known: a reset may have overwritten them."""
-        arrived, final = self._current(), info.get("final_info", {})
-        if restarted.any() and "state" in final and not (self._reader or self._gate.reports):
-            return np.where(restarted, final["state"].T, arrived.T).T, np.ones_like(restarted)
-        return arrived, ~restarted
-
-    def _note(self, info: Info, rows: Mask) -> None:
-        """Take in the states of the environments that have just moved."""
-        if reports := self._gate.reports:
-            states: Any = np.full(self._shape, np.nan) if self._states is None else self._states.copy()
-            states[rows] = [reports.state(_row(info, i)) for i in np.flatnonzero(rows).tolist()]
-        elif self._reader:
-            states = self._reader(self.env)
-        elif "state" in info and info.get("_state", rows)[rows].all():  # rows that report nothing hold zeros
-            states = checked_state(info["state"], self._shape)
-            states = np.where(rows, states.T, np.nan if self._states is None else self._states.T).T
-        else:
-            base = self.env.unwrapped
-            states = (
-                (_attribute(base, "state") or _attribute(base, "state_vector") or None)
-                if hasattr(base, "call")
-                else None
+    def _check_redraws(self, below: VectorBelow) -> None:
+        if self._mode is None:
+            raise ValueError(
+                'recoverable_starts=True needs to know when episodes begin. Set metadata["autoreset_mode"].'
             )
-        self._states = checked_state(states, self._shape)
+        for layer in below.layers[:-1]:
+            if not isinstance(layer, _STATELESS):
+                name = type(layer).__name__
+                raise ValueError(f"A redrawn reset would upset {name}. Apply the filter first, and {name} outside it.")
+        if not isinstance(below.layers[-1], SyncVectorEnv | AsyncVectorEnv) and self.num_envs > 1:
+            self._gate.note(self.env.reset()[1])
+            self._reset_some(np.arange(self.num_envs) == 0, {})
+
+    def _reset_some(self, rows: Mask, options: Info) -> tuple[Any, Info]:
+        before = self._states.read()
+        observations, info = self.env.reset(options=options | {"reset_mask": rows.copy()})
+        self._gate.note(info, rows, rows.nonzero()[0].tolist())
+        if not np.array_equal(self._states.read()[~rows], before[~rows], equal_nan=True):
+            raise ValueError(
+                f"{type(self.env.unwrapped).__name__} ignores reset_mask, so one start cannot be redrawn alone. Make "
+                'it with vectorization_mode="sync", or leave out recoverable_starts.'
+            )
+        return observations, info
 
     def _redraw(self, observations: Any, info: Info, fresh: Mask, options: Info) -> Any:
         def reset_again(rows: Mask) -> None:
             nonlocal observations
-            space = self.env.observation_space
-            redrawn, reported = self.env.reset(options=options | {"reset_mask": rows.copy()})
-            self._note(reported, rows)
+            space, earlier = self.env.observation_space, deepcopy(observations)  # a reset may reuse their memory
+            redrawn, reported = self._reset_some(rows, options)
             _merge(info, reported, rows)
-            pairs = zip(rows, iterate(space, redrawn), iterate(space, observations), strict=True)
+            pairs = zip(rows, iterate(space, redrawn), iterate(space, earlier), strict=True)
             single: Any = self.env.single_observation_space
-            picked = [new if row else old for row, new, old in pairs]
-            observations = concatenate(single, picked, deepcopy(observations))
+            observations = concatenate(single, [new if row else old for row, new, old in pairs], deepcopy(earlier))
 
         if self._recoverable_starts:
-            self._gate.redraw(self._current, fresh, reset_again)
+            self._gate.redraw(fresh, reset_again)
         return observations
 
     def _observe(self, observations: Any) -> Any:
-        return {"obs": observations, "state": self._current().copy()} if self._observe_state else observations
+        return {"obs": observations, "state": self._states.read().copy()} if self._observe_state else observations
 
 
 def _add(info: Info, entries: Info, rows: Mask) -> None:
@@ -171,10 +170,6 @@ def _add(info: Info, entries: Info, rows: Mask) -> None:
         )
 
 
-def _row(info: Info, i: int) -> Info:
-    return {key: info[key][i] for key in KEYS if key in info and info[f"_{key}"][i]}
-
-
 def _merge(info: Info, reported: Info, rows: Mask) -> None:
     for key, values in reported.items():
         if isinstance(values, dict):
@@ -182,18 +177,3 @@ def _merge(info: Info, reported: Info, rows: Mask) -> None:
         else:
             info[key] = info.get(key, values)
             info[key][rows] = values[rows]
-
-
-def _inner_envs(base: Any) -> list[Any]:
-    if isinstance(base, AsyncVectorEnv):  # its environments live in other processes, so look at a twin
-        twin = base.env_fns[0]()
-        twin.close()
-        return [twin]
-    return base.envs if isinstance(base, SyncVectorEnv) else []
-
-
-def _attribute(base: Any, name: str) -> list[Any]:
-    """An attribute of each environment, or nothing if one lacks it."""
-    if not hasattr(base, "call"):
-        return [getattr(base, name)] if hasattr(base, name) else []
-    return list(base.get_attr(name)) if all(base.call("has_wrapper_attr", name)) else []

@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import DOUBLE, Floats
+from .._arrays import DOUBLE, Flags, Floats
 from ..guard.rounding import ROUNDING, magnitudes
 from ..status import ModelMismatchWarning
-from ..systems import AnySystem, Backend, Model, System
+from ..systems import AnySystem, Backend, Model, MultiAgentSystem, System
 from ..systems.integrator import advance
 from ..systems.kernels import RoutineFailed
 from ..systems.structure import Structure
-from .kernels import EXCESS, RESULTS, compare
+from .kernels import EXCESS, MARGIN, RESULTS, close_pairs, compare, scratch_size
+
+FEW_AGENTS = 16  # up to which every pair counts in the least margin
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,11 @@ class Watch:
         self._backend: Backend | None = None
         self._warned = False
 
-    def __call__(self, states: Floats, actions: Floats, arrived: Floats) -> dict[str, Any]:
-        """For one state, plain values; for a batch, arrays. The filter has just brought the model up to date."""
+    def __call__(self, states: Floats, actions: Floats, arrived: Floats, known: Flags | None = None) -> dict[str, Any]:
+        """For one state, plain values; for a batch, arrays, with zeros where the arrival is not known.
+
+        The filter has just brought the model up to date.
+        """
         if (backend := self._agent.latest_backend) is not self._backend:
             self._backend, self._routine = (
                 backend,
@@ -64,7 +69,11 @@ class Watch:
             )
         except RoutineFailed:
             raise backend.failure from None
-        if not excess <= 1 and not self._warned:
+        if not isinstance(self._system, System):
+            table[:, MARGIN] = _with_pairs(self._system, arrived.reshape(len(table), -1), table[:, MARGIN])
+        if known is not None and np.count_nonzero(known) < len(known):
+            table.reshape(len(known), -1, self._width)[~known, :, -RESULTS:] = 0.0
+        if not excess <= 1 and not self._warned and not (table[:, EXCESS] <= 1).all():
             self._warn(table[np.nan_to_num(table[:, EXCESS], nan=np.inf).argmax()])
         if states.ndim > 1:
             errors, excesses, margins = table[:, -RESULTS:].T.reshape(RESULTS, *states.shape[:-1]).copy()
@@ -86,8 +95,23 @@ class Watch:
             'noise or an imperfect model (pass a larger disturbance=). See info["model_error"]; this wrapper will '
             "not warn again.",
             ModelMismatchWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_backend": None, "_routine": None}
+
+
+def _with_pairs(system: MultiAgentSystem, states: Floats, own: Floats) -> Floats:
+    """Each agent's least margin, with those to the agents within twice the reach. Swarms' states come end to end."""
+    agents, contact, found = system.num_agents, system.contact(), 4 * len(states)
+    radius, position = contact.reach if agents > FEW_AGENTS else np.inf, np.array(contact.position, int)
+    pairs, memory = np.empty((0, 2), int), np.empty(scratch_size(agents))
+    while found >= len(pairs):
+        pairs = np.empty((found + agents, 2), int)
+        found = close_pairs(np.ascontiguousarray(states), agents, position, radius, memory, pairs)
+    least = np.full(len(own), np.inf) if system.agent.h0 is None else own.copy()
+    if found:
+        margins = system.pair.margins(states[pairs[:found]].reshape(found, -1)).min(axis=1)
+        np.minimum.at(least, pairs[:found].ravel(), margins.repeat(2))
+    return least

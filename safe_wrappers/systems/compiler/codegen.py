@@ -4,15 +4,13 @@ numba's own front end needs tens of seconds for graphs that LLVM alone compiles 
 """
 
 import hashlib
-import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 from llvmlite import binding, ir
 
-from ..._jit import announce_compilation, cache_folder
+from ... import _cache
 from ..kernels import SIGNATURE, WORD
 from .graph import Graph
 from .lanes import LANES, run_in_lanes
@@ -21,7 +19,8 @@ from .schedule import Schedule
 
 LARGE_GRAPH = 20_000  # instructions; past this, optimising takes longer than users will wait
 LARGE_LOOP = 60_000  # the same for a routine that repeats, which repays more
-_SOURCES = ("codegen", "graph", "lanes", "operations", "schedule")
+_FILES = [Path(__file__).with_stem(name) for name in ("codegen", "graph", "lanes", "operations", "schedule")]
+_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES)).hexdigest()
 
 
 def can_be_wide(function: Any) -> bool:
@@ -33,10 +32,10 @@ class MachineCode:
 
     With `repeats`, each row is replaced by its result until its first entry is not zero. `wide`
     adds a form of that loop for several rows at once, which takes as long again to compile. A graph with
-    more than `large` instructions is not optimised.
+    more than `large` instructions is not optimised. Each row's parameters lie `stride` numbers after the last's.
     """
 
-    def __init__(self, function: Any, repeats: bool, wide: bool, large: int = LARGE_GRAPH) -> None:
+    def __init__(self, function: Any, repeats: bool, wide: bool, large: int = LARGE_GRAPH, stride: int = 0) -> None:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         optimise = function.n_instructions() <= (LARGE_LOOP if repeats else large)
@@ -44,30 +43,15 @@ class MachineCode:
         machine = binding.Target.from_default_triple().create_target_machine(
             cpu=cpu, features=features, opt=2 if optimise else 0, jit=True
         )
-        identity = f"{function.serialize()} {repeats} {wide} {optimise} {cpu} {features} {llvmlite.__version__}"
-        sources = (Path(__file__).with_stem(name).read_bytes() for name in _SOURCES)
-        key = hashlib.sha256(identity.encode() + b"".join(sources)).hexdigest()
-        code = _cached(key, lambda: _compile(_module(function, repeats, wide), machine, optimise))
+        target = f"{machine.triple} {cpu} {features} {llvmlite.__version__}"
+        key = f"{function.serialize()} {repeats} {wide} {stride} {optimise} {target} {_SOURCES}".encode()
+        if (code := _cache.load(key)) is None:
+            _cache.store(key, code := _compile(_module(function, repeats, wide, stride), machine, optimise))
 
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address("routine")
-
-
-def _cached(key: str, build: Callable[[], bytes]) -> bytes:
-    folder = cache_folder()
-    if folder is not None and (folder / key).exists():
-        stored = (folder / key).read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():  # LLVM aborts the process on a damaged file
-            return stored[32:]
-    announce_compilation()
-    code = build()
-    if folder is not None:
-        partial = folder / f"{key}.{os.getpid()}"
-        partial.write_bytes(hashlib.sha256(code).digest() + code)
-        partial.replace(folder / key)
-    return code
 
 
 def _compile(module: Any, machine: Any, optimise: bool) -> bytes:
@@ -81,14 +65,14 @@ def _compile(module: Any, machine: Any, optimise: bool) -> bytes:
     return bytes(machine.emit_object(parsed))
 
 
-def _module(function: Any, repeats: bool, wide: bool) -> Any:
+def _module(function: Any, repeats: bool, wide: bool, stride: int) -> Any:
     module, graph = ir.Module(), Graph.of(function)
     routine = ir.Function(module, SIGNATURE, "routine")
     entry, head, row, body, tail, done = (routine.append_basic_block() for _ in range(6))
     builder = ir.IRBuilder(entry)
     parameters, table, result = (builder.inttoptr(word, DOUBLE.as_pointer()) for word in routine.args[:3])
     if wide:
-        run_in_lanes(builder, graph, parameters, table, routine.args[3])
+        run_in_lanes(builder, graph, parameters, stride, table, routine.args[3])
     entry = builder.block
     builder.branch(head)
 
@@ -96,6 +80,7 @@ def _module(function: Any, repeats: bool, wide: bool) -> Any:
     index = builder.phi(WORD)
     index.add_incoming(WORD(0), entry)
     source = builder.gep(table, [builder.mul(index, WORD(function.nnz_in(1)))])
+    parameters = builder.gep(parameters, [builder.mul(index, WORD(stride))])
     target = source if repeats else builder.gep(result, [builder.mul(index, WORD(function.nnz_out(0)))])
     builder.cbranch(builder.icmp_signed("<", index, routine.args[3]), row, done)
 

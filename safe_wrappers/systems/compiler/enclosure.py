@@ -30,7 +30,7 @@ from .ranges import (
     may_be_undefined,
     most,
 )
-from .symbolic import SX, Untraceable
+from .symbolic import SX, Untraceable, apply
 
 Sides: TypeAlias = tuple[Range, ...]
 """One range, or one on each side of a jump."""
@@ -184,7 +184,7 @@ class Enclosure:
 def _exactly(operation: int, *operands: SX) -> SX:
     if operation == FRACTION:
         return operands[0] - ca.floor(operands[0])
-    return (ca.SX.unary if len(operands) == 1 else ca.SX.binary)(operation, *operands)
+    return apply(operation, *operands)
 
 
 def _hull(sides: Sequence[Range]) -> Range:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import casadi as ca
 from llvmlite import ir
 
 from ..kernels import WORD
@@ -15,7 +16,7 @@ WORTH_GOING_ON = 6  # and below which it pays to stop for more
 _VECTOR = ir.VectorType(DOUBLE, LANES)
 
 
-def run_in_lanes(builder: Any, graph: Graph, parameters: Any, table: Any, count: Any) -> None:
+def run_in_lanes(builder: Any, graph: Graph, parameters: Any, stride: int, table: Any, count: Any) -> None:
     """Emit a pass over the table that does most of the work. The scalar loop then finishes whatever still runs.
 
     Each lane holds a row. Once a few have stopped, they take the next rows that are running.
@@ -23,6 +24,8 @@ def run_in_lanes(builder: Any, graph: Graph, parameters: Any, table: Any, count:
     width = len(graph.outputs)
     refill, load, body, store, done = (builder.append_basic_block() for _ in range(5))
     columns = [builder.alloca(_VECTOR) for _ in range(width)]
+    inputs = (graph.nodes[index] for index in graph.needed(graph.outputs) if stride)
+    gathered = {node[2]: builder.alloca(_VECTOR) for node in inputs if node[:2] == (ca.OP_INPUT, 0)}
     starts = [min(start, width - LANES) for start in range(0, width, LANES)]  # the last two squares overlap
     held, taken = [builder.alloca(WORD) for _ in range(LANES)], builder.alloca(WORD)
     for index, slot in enumerate([*held, taken]):
@@ -47,8 +50,8 @@ def run_in_lanes(builder: Any, graph: Graph, parameters: Any, table: Any, count:
         return builder.icmp_unsigned(">=", call(builder, f"llvm.ctpop.i{LANES}", mask.type, mask), least)
 
     def read(argument: int, position: int) -> Any:
-        if argument:
-            return builder.load(columns[position])
+        if argument or stride:
+            return builder.load(columns[position] if argument else gathered[position])
         value = builder.insert_element(_VECTOR(None), builder.load(builder.gep(parameters, [WORD(position)])), INDEX(0))
         return _shuffle(builder, value, value, [0] * LANES)
 
@@ -69,6 +72,12 @@ def run_in_lanes(builder: Any, graph: Graph, parameters: Any, table: Any, count:
     for start in starts:
         for offset, values in enumerate(_transposed(builder, [builder.load(row, align=8) for row in squares(start)])):
             builder.store(values, columns[start + offset])
+    own = [builder.gep(parameters, [builder.mul(builder.load(slot), WORD(stride))]) for slot in held if stride]
+    for position, place in gathered.items():
+        values = _VECTOR(None)
+        for lane, first in enumerate(own):
+            values = builder.insert_element(values, builder.load(builder.gep(first, [WORD(position)])), INDEX(lane))
+        builder.store(values, place)
     builder.branch(body)
 
     builder.position_at_end(body)

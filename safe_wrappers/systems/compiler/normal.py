@@ -97,6 +97,10 @@ class NormalForm(Graph):
                     )
         if operation == ca.OP_IF_ELSE_ZERO:
             return self._kinked(new[raw[0]], raw[1], depth=3)
+        if operation == ca.OP_SUB and nodes[raw[0]][0] == ca.OP_FMOD:  # as in torch's remainder
+            a, period = (new[each] for each in nodes[raw[0]][1:])
+            if new[raw[1]] == self._product(period, self.add(ca.OP_FLOOR, self._apply(ca.OP_DIV, new[raw[0]], period))):
+                return self._product(period, self.add(FRACTION, self._apply(ca.OP_DIV, a, period)))
         if operation == ca.OP_SUB and nodes[raw[1]][0] == ca.OP_MUL:
             for period, count in (nodes[raw[1]][1:], nodes[raw[1]][:0:-1]):
                 if nodes[count][0] == ca.OP_FLOOR and nodes[nodes[count][1]] == (ca.OP_DIV, raw[0], period):

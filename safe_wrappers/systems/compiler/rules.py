@@ -12,7 +12,8 @@ from typing import Any
 import casadi as ca
 import numpy as np
 
-from .symbolic import SX, Symbolic, Untraceable, elementwise, reduce
+from .symbolic import SX, Symbolic, Untraceable, elementwise, is_simplifying, reduce, simplifying
+from .undefined import Hazards
 
 REARRANGING = frozenset({
     "cat", "stack", "clone", "repeat", "flip", "roll", "index", "index_select", "gather", "take", "index_put",
@@ -25,15 +26,29 @@ REARRANGING = frozenset({
 def _where(condition: SX, yes: SX, no: SX) -> SX:
     """Entries that are the same on both sides, such as an obstacle's position, need no test."""
     choice = ca.if_else(condition, yes, no)
-    yes, no = (ca.SX(side) + ca.SX.zeros(choice.shape) for side in (yes, no))
-    differing = ca.sparsify(yes - no).row()
+    with simplifying(True):
+        yes, no = (ca.SX(side) + ca.SX.zeros(choice.shape) for side in (yes, no))
+        differing = ca.sparsify(yes - no).row()
     yes[differing, 0] = choice[differing, 0]
     return yes
 
 
 def _clamp(x: SX, low: SX = None, high: SX = None) -> SX:
     x = x if low is None else ca.if_else(x < low, low, x)
-    return x if high is None else ca.if_else(x > high, high, x)
+    if _may_be_nan(low):  # this changes nothing else, and never ties
+        x = ca.fmax(x, low - 1)
+    x = x if high is None else ca.if_else(x > high, high, x)
+    return ca.fmin(x, high + 1) if _may_be_nan(high) else x
+
+
+def _may_be_nan(bound: SX) -> bool:
+    if bound is None or is_simplifying():
+        return False
+    return not ca.SX(bound).is_constant() or bool(np.isnan(ca.evalf(ca.SX(bound)).full()).any())
+
+
+def _at_risk(values: SX) -> bool:
+    return not is_simplifying() and Hazards().threaten(values)
 
 
 def _equal(a: SX, b: SX) -> SX:
@@ -44,12 +59,23 @@ def _truncate(x: SX) -> SX:
     return ca.sign(x) * ca.floor(ca.fabs(x))
 
 
+def _remainder(a: SX, b: SX) -> SX:
+    """`fmod` is exact, whereas 1.5/0.1 rounds up to 15."""
+    part = ca.fmod(a, b)
+    return part - b * ca.floor(part / b)
+
+
 def _divide(a: SX, b: SX, rounding_mode: str | None = None) -> SX:
-    return {None: ca.SX, "floor": ca.floor, "trunc": _truncate}[rounding_mode](a / b)
+    if rounding_mode == "floor":
+        return _where(ca.SX(b) == 0, a / b, ca.floor((a - _remainder(a, b)) / b + 0.5))
+    return _truncate(a / b) if rounding_mode else a / b
 
 
 def _sigmoid(x: SX) -> SX:
-    return (1 + ca.tanh(x / 2)) / 2
+    """tanh has tight bounds and cannot overflow, but rounds away the lower tail, so a second factor supplies that."""
+    knee = -9.0
+    tail = ca.exp(ca.fmin(x, knee) - knee)
+    return (1 + ca.tanh(ca.fmax(x, knee) / 2)) / 2 * tail * (1 + math.exp(knee)) / (1 + math.exp(knee) * tail)
 
 
 def _softplus(x: SX, beta: float = 1.0, threshold: float = 20.0) -> SX:
@@ -71,12 +97,12 @@ _ELEMENTWISE: dict[str, Callable[..., SX]] = {
     **{f"{kind}_and": ca.logic_and for kind in ("logical", "bitwise")},
     **{f"{kind}_or": ca.logic_or for kind in ("logical", "bitwise")},
     **{f"{kind}_not": ca.logic_not for kind in ("logical", "bitwise")},
-    "add": lambda a, b, alpha=1: a + alpha * b,
-    "sub": lambda a, b, alpha=1: a - alpha * b,
+    "add": lambda a, b, alpha=1: a + (b if alpha == 1 else alpha * b),
+    "sub": lambda a, b, alpha=1: a - (b if alpha == 1 else alpha * b),
     "rsub": lambda a, b, alpha=1: b - alpha * a,
     "div": _divide,
     "floor_divide": partial(_divide, rounding_mode="floor"),
-    "remainder": lambda a, b: a - b * ca.floor(a / b),
+    "remainder": _remainder,
     "fmod": ca.fmod,
     "trunc": _truncate,
     "round": lambda x: x - ca.remainder(x, 1),  # halves go to the even neighbour
@@ -142,11 +168,17 @@ def _distances(a: Any, b: Any, p: float = 2, compute_mode: Any = None) -> Symbol
     return _norm(elementwise(operator.sub, *pairs), p, -1)
 
 
+def _lesser(a: SX, b: SX) -> SX:
+    """In a sort, NaN is the greatest."""
+    return ca.if_else(a <= math.inf, ca.if_else(b <= math.inf, ca.fmin(a, b), a), b)
+
+
 def _sorted(x: Symbolic, dim: int, descending: bool, count: int | None = None) -> tuple[Symbolic, None]:
     """Selection by minima and maxima."""
     index = np.moveaxis(x.index, dim, 0)
     parts = [x.arranged(part).column() for part in index]
-    first, second = (ca.fmax, ca.fmin) if descending else (ca.fmin, ca.fmax)
+    lesser = _lesser if _at_risk(x.column()) else ca.fmin
+    first, second = (ca.fmax, lesser) if descending else (lesser, ca.fmax)
     for i in range(len(parts))[:count]:
         for j in range(i + 1, len(parts)):
             parts[i], parts[j] = first(parts[i], parts[j]), second(parts[i], parts[j])
@@ -171,23 +203,50 @@ def _on_matrices(operation: Callable[..., SX], *operands: Any) -> Symbolic:
     return Symbolic.from_column(ca.vertcat(*(_on_matrices(operation, *s).column() for s in stacks)), [-1])
 
 
+def _product(a: SX, b: SX) -> SX:
+    """Zeros are skipped, unless what they multiply may be NaN."""
+    return ca.mtimes(
+        *(ca.densify(own) if not own.is_dense() and _at_risk(other) else own for own, other in ((a, b), (b, a)))
+    )
+
+
 def _add_product(base: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Symbolic:
-    product = _on_matrices(ca.mtimes, a, b)
+    product = _on_matrices(_product, a, b)
     product = product.arranged(product.index.reshape(a.shape[0], *b.shape[1:]))
     return elementwise(lambda base, product: beta * base + alpha * product, base, product)
 
 
+@simplifying(True)
 def _eliminate(matrix: SX, right: SX) -> SX:
     """Solve by Gauss–Jordan elimination with partial pivoting; `ca.solve` squares the conditioning."""
     size = matrix.shape[0]
     rows = ca.vertsplit(ca.densify(ca.horzcat(matrix, right)))
     for p in range(size):
-        for i in range(p + 1, size):
-            swap = ca.repmat(ca.fabs(rows[i][p]) > ca.fabs(rows[p][p]), rows[p].numel())
-            rows[p], rows[i] = _where(swap, rows[i].T, rows[p].T).T, _where(swap, rows[p].T, rows[i].T).T
+        _pivot(rows, p)
         pivot = rows[p] / rows[p][p]
         rows = [pivot if i == p else row - row[p] * pivot for i, row in enumerate(rows)]
     return ca.vertcat(*rows)[:, size:]
+
+
+def _pivot(rows: list[SX], p: int) -> SX:
+    """Bring the row with the largest entry in column p to place p. Returns the sign of the permutation."""
+    sign = ca.SX(1)
+    for i in range(p + 1, len(rows)):
+        larger = ca.fabs(rows[i][p]) > ca.fabs(rows[p][p])
+        swap, sign = ca.repmat(larger, rows[p].numel()), sign * (1 - 2 * larger)
+        rows[p], rows[i] = _where(swap, rows[i].T, rows[p].T).T, _where(swap, rows[p].T, rows[i].T).T
+    return sign
+
+
+@simplifying(True)
+def _determinant(matrix: SX) -> SX:
+    """Cofactors have no jumps, but their number grows factorially and they cancel badly."""
+    if matrix.shape[0] <= 3:
+        return ca.det(ca.densify(matrix))
+    rows = ca.vertsplit(ca.densify(matrix))
+    sign, first = _pivot(rows, 0), rows[0]
+    scaled = first / (first[0] + (first[0] == 0))
+    return sign * first[0] * _determinant(ca.vertcat(*(row - row[0] * scaled for row in rows[1:]))[:, 1:])
 
 
 def _solve(matrix: Any, right: Any, left: bool = True, check_errors: bool = False) -> tuple[Any, ...]:
@@ -212,8 +271,8 @@ RULES: dict[str, Callable[..., Any]] = {
         name: lambda *args, operation=operation, **kwargs: elementwise(partial(operation, **kwargs), *args)
         for name, operation in _ELEMENTWISE.items()
     },
-    **{name: partial(_on_matrices, ca.mtimes) for name in ("mm", "mv", "bmm")},
-    "dot": partial(_on_matrices, ca.dot),
+    **{name: partial(_on_matrices, _product) for name in ("mm", "mv", "bmm")},
+    "dot": partial(_on_matrices, lambda a, b: _product(a.T, b)),
     "addmm": _add_product,
     "addmv": _add_product,
     "sum": _sum,
@@ -229,8 +288,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "dist": lambda a, b, p=2: _norm(elementwise(operator.sub, a, b), p),
     "_cdist_forward": _distances,
     "cumsum": _cumulative_sum,
-    "all": partial(reduce, ca.logic_and),
-    "any": partial(reduce, ca.logic_or),
+    "all": lambda x, dim=None, keepdim=False: reduce(ca.logic_and, x, dim, keepdim),
+    "any": lambda x, dim=None, keepdim=False: reduce(ca.logic_or, x, dim, keepdim),
     "amin": partial(reduce, ca.fmin),
     "amax": partial(reduce, ca.fmax),
     "min": partial(_extreme, ca.fmin),
@@ -241,7 +300,7 @@ RULES: dict[str, Callable[..., Any]] = {
         _on_matrices(lambda matrix: _eliminate(matrix, ca.SX.eye(matrix.shape[0])), a),
         None,
     ),
-    "_linalg_det": lambda a: (_on_matrices(lambda matrix: ca.det(ca.densify(matrix)), a), None, None),
+    "_linalg_det": lambda a: (_on_matrices(_determinant, a), None, None),
     "linalg_cholesky_ex": _cholesky,
     "cholesky_solve": _cholesky_solve,
 }

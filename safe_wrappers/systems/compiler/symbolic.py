@@ -1,6 +1,7 @@
 """A tensor of symbolic scalars."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -54,6 +55,26 @@ class Symbolic:
         """As a sparse matrix; a vector becomes one column."""
         columns = self.shape[1] if self.index.ndim == 2 else 1
         return ca.sparsify(ca.reshape(self.arranged(self.index.T).column(), len(self.index), columns))
+
+
+@contextmanager
+def simplifying(allowed: bool) -> Iterator[None]:
+    """Whether CasADi may simplify each operation as it is made. It always folds constants."""
+    before = is_simplifying()
+    ca.GlobalOptions.setSimplificationOnTheFly(allowed)
+    try:
+        yield
+    finally:
+        ca.GlobalOptions.setSimplificationOnTheFly(before)
+
+
+def is_simplifying() -> bool:
+    """It is not while a user's function is recorded, which is when rules must keep every NaN that torch gives."""
+    return bool(ca.GlobalOptions.getSimplificationOnTheFly())
+
+
+def apply(operation: int, *operands: SX) -> SX:
+    return (ca.SX.unary if len(operands) == 1 else ca.SX.binary)(operation, *operands)
 
 
 def elementwise(operation: Callable[..., SX], *operands: Any) -> Symbolic:

@@ -22,6 +22,7 @@ from .rules import REARRANGING, RULES, convert
 from .symbolic import SX, Symbolic, Untraceable
 
 _READS_VALUES = "it turns a tensor into a Python value (if, float(), .item(), math or NumPy); use torch.where"
+_COMPARISONS, _COPIES = ("lt", "le", "gt", "ge", "eq", "ne", "isnan", "where"), ("_to_copy", "copy", "fill")
 
 
 class Tracer(TorchDispatchMode):
@@ -115,10 +116,7 @@ class Tracer(TorchDispatchMode):
             if value is None:
                 self._unusable[tensor.untyped_storage()] = name
                 continue
-            source = args[1] if name == "copy" else args[0]
-            if name in ("_to_copy", "copy") and source.dtype != tensor.dtype and not tensor.is_floating_point():
-                value = convert(value, tensor.dtype == torch.bool)
-            self._store(tensor, value)
+            self._store(tensor, _as_dtype(value, tensor.dtype, name, args))
         return result
 
     def _owns(self, tensor: Tensor) -> bool:
@@ -180,6 +178,19 @@ class _ValueWatch(TorchFunctionMode):
         if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__) and self._tracer.is_symbolic(args[0]):
             raise Untraceable(_READS_VALUES)
         return func(*args, **(kwargs or {}))
+
+
+def _as_dtype(value: Symbolic, dtype: torch.dtype, name: str, arguments: Sequence[Any]) -> Symbolic:
+    """Rules work on real numbers, so their result may need converting, or may not be what torch computes."""
+    if dtype in (torch.float64, torch.float32):
+        return value
+    given = {leaf.dtype for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)}
+    if dtype is torch.bool:
+        return convert(value, True) if name == "add" or (given != {dtype} and name not in _COMPARISONS) else value
+    from_reals = any(each.is_floating_point for each in given)
+    if dtype not in (torch.int64, torch.int32) or "bitwise" in name or (from_reals and name not in _COPIES):
+        raise Untraceable(f"torch's {name} has no compiled form that gives {dtype}")
+    return convert(value, False) if from_reals else value
 
 
 @cache
