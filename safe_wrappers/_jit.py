@@ -38,7 +38,7 @@ class _KernelCache(NullCache):  # type: ignore[misc]
 
     def _key(self, signature: Any, codegen: Any) -> bytes:
         versions = f"{sys.version} {numba.__version__} {codegen.magic_tuple()} {_SOURCES}"
-        return f"{self._name} {signature} {numba.config.BOUNDSCHECK} {versions}".encode()
+        return f"{self._name} {signature} {bool(numba.config.BOUNDSCHECK)} {versions}".encode()
 
 
 def kernel(function: F) -> F:

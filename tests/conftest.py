@@ -1,7 +1,7 @@
 import os
 
 os.environ["SDL_VIDEODRIVER"] = "dummy"
-os.environ["NUMBA_BOUNDSCHECK"] = "1"  # kernels index raw memory, so have every index checked
+os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")  # kernels index raw memory, so have every index checked
 
 import hypothesis
 import torch

@@ -139,6 +139,16 @@ def test_an_angle_that_wraps_passes_the_cut_and_stops_at_the_sector(wrap):
     assert -0.501 < x[0] <= -0.5
 
 
+def test_a_step_that_wraps_is_checked_beyond_the_cut():
+    def step(x, u):
+        angle = x[0] + 0.4 * x[1] + 0.08 * u[0]
+        return torch.stack([torch.atan2(angle.sin(), angle.cos()), x[1] + 0.4 * u[0]])
+
+    flt = sw.DYSFilter(double_integrator(lambda x: (x[0] + 0.5).abs() - 0.1, step=step, dt=0.4, low=-20, high=20))
+    # Full braking from 11 rad/s takes 3.2 rad. From 13.5 it takes 4.6, and the first step alone passes the sector.
+    assert flt.certifies([[2.0, 11.0], [2.67, 13.5]]).tolist() == [True, False]
+
+
 def test_the_tube_tightens_every_branch_of_a_min():
     flt = sw.DYSFilter(integrator(lambda x: least(x[1], 1 - x[0]), n=2, disturbance=[0.02, 0]))
     x = np.array([0, 0.005])

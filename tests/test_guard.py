@@ -24,9 +24,9 @@ def test_no_policy_leaves_the_safe_set_even_in_float32(name, method):
 
 
 @pytest.mark.parametrize("name", ["train", "lander", "pendulum", "runaway", "patrol", "bollard", "jerk"])
-def test_the_rows_alone_would_crash(name):
+def test_the_rows_alone_would_crash_with_the_guards_gains(name):
     system = zoo.system(name)
-    _, violations, _ = zoo.drive(zoo.CASES[name], sw.DYSFilter(system, guard=False), count=24)
+    _, violations, _ = zoo.drive(zoo.CASES[name], sw.DYSFilter(system, guard=False, cap_gains=False), count=24)
     assert violations > 0
 
 

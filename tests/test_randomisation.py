@@ -272,7 +272,7 @@ def test_drones_of_different_masses_each_get_their_own_backup():
     envs = sw.vector.SafeAction(SyncVectorEnv([partial(Drone, mass) for mass in (1.0, 0.6, 1.5)]))
     drones = envs.unwrapped.envs
     envs.reset()
-    for goal, reached in (([1.0, -0.8], [1.0, -0.8]), ([-3.0, 0.5], [-1.5, 0.5])):
+    for goal, reached in (([1.0, -0.8], [1.0, -0.8]), ([-3.0, 0.5], [-1.0, 0.5])):
         for _ in range(120):
             envs.step(np.array([drone.fly_to(goal) for drone in drones]))
             assert max(np.abs(drone.state[:2]).max() for drone in drones) < 1.5

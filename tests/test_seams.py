@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from sb3_contrib import MaskablePPO
 from stable_baselines3 import SAC, HerReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper
-from toys import Line, integrator, wall_filter
+from toys import Line, double_integrator, integrator, wall_filter
 
 import safe_wrappers as sw
 from safe_wrappers.sb3 import NativeVecEnv, VecSafeAction
@@ -294,3 +294,35 @@ def test_maskable_ppo_trains_on_a_native_vector(where):
     executed = np.array([env.received for env in switches]) + 1
     np.testing.assert_array_equal(model.rollout_buffer.actions.reshape(2, 64), executed)
     assert not model.rollout_buffer.action_masks.all()
+
+
+@pytest.mark.parametrize("method", ["dys", "scaled"])
+@pytest.mark.parametrize("dt", [0.02, 0.1, 0.5])
+@pytest.mark.parametrize("source", ["system", "info"])
+def test_default_gains_with_no_guard_stop_a_ram_and_still_get_close(method, dt, source):
+    env = gym.make("safe_wrappers:SafeWrappers/PointMass-v0", dt=dt, max_episode_steps=round(12 / dt))
+    if source == "info":
+        env.unwrapped.system = None
+    env = sw.SafeAction(env, method, guard=False)
+    for seed in range(4):
+        (_, info), truncated, gaps = env.reset(seed=seed), False, []
+        while not truncated:
+            position, discs = info["state"][:2], info["state"][6:].reshape(-1, 3)
+            offset = (discs[0, :2] if seed % 2 else 10 * info["state"][4:6]) - position
+            *_, truncated, info = env.step(offset / np.linalg.norm(offset))
+            assert info["cost"] == 0
+            gaps.append(info["h0"].min())
+            truncated |= info["is_success"]
+        assert min(gaps) < 0.25 or info["is_success"]
+
+
+@pytest.mark.parametrize("method", [sw.DYSFilter, sw.ScaledFilter])
+@pytest.mark.parametrize(("brake", "distance"), [(0.01, 1.0), (1.0, 1000.0), (300.0, 5.0)])
+def test_gains_with_no_guard_follow_the_brakes_in_any_units(method, brake, distance):
+    flt = method(double_integrator(lambda x: distance - x[0], low=-brake, high=3 * brake, dt=0.02), guard=False)
+    (x, v), furthest = np.zeros(2), 0.0
+    for _ in range(int(600 * (distance / brake) ** 0.5) + 200):
+        u = flt(np.array([x, v]), np.array([3 * brake])).action[0]
+        x, v = x + 0.02 * (v + 0.01 * u), v + 0.02 * u
+        furthest = max(furthest, x)
+    assert 0.8 * distance < furthest < distance

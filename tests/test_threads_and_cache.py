@@ -87,11 +87,28 @@ def test_two_threads_share_a_mujoco_filter():
 
 
 def run(code, **variables):
-    environment = {key: value for key, value in os.environ.items() if key != "NUMBA_BOUNDSCHECK"} | variables
+    environment = os.environ | {"NUMBA_BOUNDSCHECK": "0"} | variables
     command = [sys.executable, "-c", code]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=Path(__file__).parent)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+UNCHECKED = [
+    "test_project.py",
+    "test_layer.py::test_sparse_rows_and_their_dense_form_agree_with_daqp",
+    "test_layer.py::test_gradients_through_sparse_rows_weights_and_shared_arguments",
+    "test_guard.py::test_it_certifies_nearly_all_of_the_viable_set_and_nothing_else",
+    "test_swarm_filter.py::test_the_answer_is_daqps_on_rows_for_all_pairs",
+    "test_seams.py::test_a_swarms_least_margin_includes_its_pairs",
+    "test_randomisation.py::test_a_native_vector_lists_a_system_for_each_row",
+    "test_threads_and_cache.py::test_eight_threads_make_a_new_filters_first_calls",
+]
+
+
+def test_the_kernels_pass_as_they_ship_without_bounds_checks():
+    code = f"import numba, pytest; print(numba.config.BOUNDSCHECK); raise SystemExit(pytest.main({UNCHECKED}))"
+    assert run(code).stdout.startswith("0")
 
 
 MARGINS = """

@@ -37,7 +37,14 @@ class SafetyFilter:
     """
 
     def __init__(
-        self, system: AnySystem, barrier: Barrier, guard: bool, solver: DYS, sidestep: float | None, ranges: Ranges
+        self,
+        system: AnySystem,
+        barrier: Barrier,
+        guard: bool,
+        solver: DYS,
+        sidestep: float | None,
+        cap_gains: bool,
+        ranges: Ranges,
     ) -> None:
         if not isinstance(solver, DYS):
             raise TypeError(f"solver must be a safe_wrappers.DYS, not a {type(solver).__name__}.")
@@ -46,7 +53,7 @@ class SafetyFilter:
         if not -10 <= sidestep <= 10:
             raise ValueError(f"sidestep must be from -10 to 10, but is {sidestep}. Try {SWARM_SIDESTEP}.")
         self._barrier, self._guard, self._solver, self._ranges = barrier, bool(guard), solver, ranges
-        self._sidestep = float(sidestep)
+        self._sidestep, self._cap_gains = float(sidestep), cap_gains
         self._learnable = {name: gain for name, gain in vars(barrier).items() if isinstance(gain, Tensor)}
         self._system = system
         # A backend watches every tensor that its formulas use, so learnable gains stay out of a shared one.
@@ -180,7 +187,7 @@ class SafetyFilter:
 
     @locked
     def _build(self) -> Program:
-        method = Method(self._barrier, self._guard, self._solver, self._sidestep)
+        method = Method(self._barrier, self._guard, self._solver, self._sidestep, self._cap_gains)
         source = self.source
         return SingleProgram(source, method) if isinstance(source, System) else SwarmProgram(source, method)
 
@@ -284,7 +291,8 @@ class SafetyFilter:
 
     def settings(self) -> dict[str, Any]:
         """The constructor's keyword arguments."""
-        return {**vars(self._barrier), "guard": self._guard, "solver": self._solver, "sidestep": self._sidestep}
+        options = {"guard": self._guard, "solver": self._solver, "sidestep": self._sidestep}
+        return vars(self._barrier) | options | {"cap_gains": self._cap_gains}
 
     def __getstate__(self) -> dict[str, Any]:
         self.program()  # puts learned gains back in the range that the constructor insists on

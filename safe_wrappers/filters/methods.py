@@ -34,6 +34,8 @@ class DYSFilter(SafetyFilter):
         sidestep: How hard a blocked action is pushed to the right, against deadlock, in units of the
             correction (a tenth of it at an obstacle). By default 1.5 for a `MultiAgentSystem` with the guard
             on, and otherwise 0.
+        cap_gains: Lower the gains at each state to what the action bounds can keep up with. By default it does for
+            one agent with no guard, unless `alpha` is given.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class DYSFilter(SafetyFilter):
         guard: bool = True,
         solver: DYS = _DEFAULT_SOLVER,
         sidestep: float | None = None,
+        cap_gains: bool | None = None,
     ) -> None:
         links, dt = max(1, *_checked(system, guard).relative_degrees), system.dt
         rates = _rates("alpha", _default_rate(system) if alpha is None else alpha, dt)
@@ -53,7 +56,8 @@ class DYSFilter(SafetyFilter):
         gain = as_gain(
             alpha if getattr(alpha, "requires_grad", False) else np.broadcast_to(rates, links).tolist(), learnable
         )
-        super().__init__(system, ChainedBarrier(gain), guard, solver, sidestep, {"alpha": (1e-4 / dt, 1 / dt)})
+        capped = _caps(system, cap_gains, not guard and alpha is None)
+        super().__init__(system, ChainedBarrier(gain), guard, solver, sidestep, capped, {"alpha": (1e-4 / dt, 1 / dt)})
 
 
 class ScaledFilter(SafetyFilter):
@@ -72,6 +76,8 @@ class ScaledFilter(SafetyFilter):
         sidestep: How hard a blocked action is pushed to the right, against deadlock, in units of the
             correction (a tenth of it at an obstacle). By default 1.5 for a `MultiAgentSystem` with the guard
             on, and otherwise 0.
+        cap_gains: Lower the gains at each state to what the action bounds can keep up with. By default it does for
+            one agent with no guard, unless `gamma` is given.
     """
 
     def __init__(
@@ -85,8 +91,10 @@ class ScaledFilter(SafetyFilter):
         guard: bool = True,
         solver: DYS = _DEFAULT_SOLVER,
         sidestep: float | None = None,
+        cap_gains: bool | None = None,
     ) -> None:
         dt = _checked(system, guard).dt
+        capped = _caps(system, cap_gains, not guard and gamma is None)
         gamma = _default_rate(system) / 2 if gamma is None else gamma
         if any(to_floats(gain).size != 1 for gain in (gamma, delta, kappa) if gain is not None):
             raise ValueError("gamma, delta and kappa are one number each.")
@@ -100,7 +108,7 @@ class ScaledFilter(SafetyFilter):
             raise ValueError(f"kappa must be positive and finite, but is {kappa}. Leave it out for the default.")
         barrier = ScaledBarrier(*(as_gain(gain, learnable) for gain in (gamma, delta, kappa)))
         ranges = {"gamma": (1e-4 / dt, 1 / dt), "delta": (-0.999, 0.0), "kappa": (1e-9, 1e9)}
-        super().__init__(system, barrier, guard, solver, sidestep, ranges)
+        super().__init__(system, barrier, guard, solver, sidestep, capped, ranges)
 
 
 METHODS: dict[str, Callable[..., SafetyFilter]] = {
@@ -125,6 +133,14 @@ def _checked(system: AnySystem, guard: bool) -> AnySystem:
     if system.h0 is None:
         raise ValueError("This System has no margin to protect. Give it an h0, or put it in a MultiAgentSystem.")
     return system
+
+
+def _caps(system: AnySystem, asked: bool | None, by_default: bool) -> bool:
+    if asked and not isinstance(system, System):
+        raise ValueError(
+            "cap_gains is for one agent: a swarm's gains say how far to look for neighbours. Leave it out."
+        )
+    return isinstance(system, System) and by_default if asked is None else bool(asked)
 
 
 def _default_rate(system: AnySystem) -> float:

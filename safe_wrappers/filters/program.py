@@ -37,6 +37,7 @@ class Method:
     guard: bool
     solver: DYS
     sidestep: float
+    cap_gains: bool
 
 
 class Constraints(NamedTuple):
@@ -74,7 +75,9 @@ class SingleProgram:
         self._tuner: Tuner | None = None
         model, structure = self._backend.model, system.structure
         regulator = Backup.of(system, structure).regulator if method.guard and not model.choices else None
-        build = BuildRows(method.barrier, structure, structure.degrees, method.guard, regulator)
+        build = BuildRows(
+            method.barrier, structure, structure.degrees, method.guard, regulator, capped=method.cap_gains
+        )
         self.method, self.rows = method, self._backend.routine(build, model.n)
         # Blocks bound the memory. Compiled code wants them to fit the cache, and torch wants them large.
         self._block, self._memory = 128 if system.compiled else 1024, np.zeros(0)

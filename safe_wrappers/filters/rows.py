@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..barriers import Barrier
+from ..barriers import Barrier, braking_rates, default_rate
 from ..guard.backup import Backup
 from ..guard.regulator import Regulator
 from ..guard.rounding import magnitudes, room_at
@@ -47,6 +47,7 @@ class BuildRows:
     Attributes:
         regulator: The LQR backup, if the rows are to look ahead by it.
         buffer: For swarms, a distance along some entries of the state that the rows keep from each margin.
+        capped: Whether gains are lowered to what the action bounds can keep up with.
     """
 
     barrier: Barrier
@@ -55,6 +56,7 @@ class BuildRows:
     guarded: bool
     regulator: Regulator | None
     buffer: tuple[float, tuple[int, ...]] | None = None
+    capped: bool = False
 
     def __call__(self, model: Model, x: Tensor) -> Tensor:
         moving = torch.tensor(self.structure.at_stake.tolist())[:, None]
@@ -64,7 +66,11 @@ class BuildRows:
     def rows(self, model: Model, x: Tensor) -> Rows:
         ahead, degrees = self._looking_ahead(model, self.regulator) if self.regulator else (model, self.degrees)
         h = ahead.h0(x) - self._kept(model, x) if self.guarded else ahead.h0(x)
-        A, b = self.barrier.rows(ahead, degrees, x, h)
+        cap = None
+        if self.capped:  # a held action errs by about one step's change of speed, which the row takes time to undo
+            h = h - finite_or(_one_step(model, x), 0.0) * (0.25 / (model.dt * default_rate(model.dt)))
+            cap = braking_rates(model, degrees, x, h)
+        A, b = self.barrier.rows(ahead, degrees, x, h, cap)
         # Where a margin has no derivative, as at a disc's centre, its row keeps only the margin's sign.
         defined = (A.abs().sum(dim=1) + b.abs()).isfinite()
         A, b = torch.where(defined[:, None], A, 0.0), torch.where(defined, b, torch.where(h >= 0, 1.0, -1.0))
@@ -90,8 +96,7 @@ class BuildRows:
             extra = 0.4 * model.dt * shifts.abs() @ full
         if self.buffer:
             distance, position = self.buffer
-            pushes = model.rates(model.drift_rate(model.h0), x)[1]
-            extra = torch.maximum(extra, model.dt**2 / 2 * pushes.abs() @ full)
+            extra = torch.maximum(extra, _one_step(model, x))
             if position:
                 extra = torch.maximum(extra, distance * gradients[:, list(position)].norm(dim=1))
         if model.disturbance:
@@ -113,6 +118,11 @@ class BuildRows:
         moves = np.resize(regulator.travel.any(axis=1), model.n)
         degrees = np.where((self.structure.reads & moves).any(axis=1), 1, self.degrees)
         return replace(model, h0=h0), tuple(degrees.tolist())
+
+
+def _one_step(model: Model, x: Tensor) -> Tensor:
+    """How far a step of full action moves each margin of second order."""
+    return model.dt**2 / 2 * model.rates(model.drift_rate(model.h0), x)[1].abs() @ full_action(model, x, 0.0)
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ class FollowPlan:
 
         path, before = plan.path, plan
         if self.position:
-            legs = arc.duration * arc.velocities.size, torch.where(step_ends, after.state - arc.end, 0.0)
+            legs = arc.duration * arc.velocities.size, torch.where(step_ends, after.state - arc.end + arc.shift, 0.0)
             path = path + torch.where(taken, sum(leg[list(self.position)].norm() for leg in legs), 0.0)
         plan = replace(
             plan,

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._arrays import Floats
+from .._arrays import Floats, Ints
 from .._lock import locked
 from ..systems import Backend
 from ..systems.compiler import CompiledBackend
@@ -34,7 +34,7 @@ class Tuner:
     """Gains are compiled in, which is faster, until the parameters of the dynamics are first seen to change."""
 
     def __init__(
-        self, backend: CompiledBackend, structure: Structure, named: Floats | None, regulator: Regulator, places: Floats
+        self, backend: CompiledBackend, structure: Structure, named: Floats | None, regulator: Regulator, places: Ints
     ) -> None:
         self._backend, self._structure, self._named, self._places = backend, structure, named, places
         self._version, self._values = backend.parameters.version, backend.parameters.values[places]

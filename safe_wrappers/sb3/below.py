@@ -34,7 +34,10 @@ class VecBelow(Batch):
 
     def check(self) -> None:
         check_layers(self.layers, ("step_async", "step_wait"))
-        (self.native or super()).check()
+        if self.native:
+            self.native.check()
+        else:
+            super().check()
 
     def first_info(self) -> Info:
         self.env.reset()

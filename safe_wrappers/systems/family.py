@@ -52,8 +52,8 @@ def summarise(system: AnySystem) -> Summary:
         )
     backend = system.backend()
     if not isinstance(backend, CompiledBackend) or system.simulated:
-        given = [each if isinstance(each, int | float | None) else id(each) for each in system._arguments().values()]
-        return Summary(repr(given).encode(), np.zeros(0), False, False)
+        objects = [each if isinstance(each, int | float | None) else id(each) for each in system._arguments().values()]
+        return Summary(repr(objects).encode(), np.zeros(0), False, False)
     has_family = backend.symbols.numel() <= MAX_PARAMETERS // 2
     return Summary(backend.once(Summary, partial(_form, system, backend)), backend.numbers(), True, has_family)
 
@@ -115,7 +115,7 @@ class Family:
     def includes(self, numbers: Floats) -> bool:
         replayed = self.witnesses[0].copy()
         replayed[self._varies] = numbers[self._sources][self._copies]
-        return replayed.tobytes() == numbers.tobytes()
+        return bool(replayed.tobytes() == numbers.tobytes())
 
     def load(self, numbers: Floats) -> None:
         self._numbers.detach().numpy()[:-1] = numbers[self._sources]

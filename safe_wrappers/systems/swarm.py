@@ -143,7 +143,7 @@ class MultiAgentSystem(Portable):
             return torch.cat([function(x[:n]), function(x[n:])])
 
         def g(own: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-            return torch.block_diag(own(x[:n]), own(x[n:]))
+            return torch.block_diag(own(x[:n]), own(x[n:]))  # type: ignore[no-any-return]
 
         def step(own: Callable[[Tensor, Tensor], Tensor], x: Tensor, u: Tensor) -> Tensor:
             return torch.cat([own(x[:n], u[:m]), own(x[n:], u[m:])])

@@ -95,6 +95,7 @@ class System(Portable):
             )
         self._varying: set[int] = set()
         self._tightened: dict[bytes, System] = {}
+        self._sources: Sources
         self._warned = False
         self._build()
 

@@ -42,7 +42,7 @@ def _serve(function: Callable[[Any], Any], rows: Sequence[int] | None) -> str:
     worker = next(scope for scope in scopes if isinstance(scope.get("env"), gym.Env))  # the variables of its loop
     env = worker["env"]
     try:
-        outcome = function(env) if rows is None or worker["index"] in rows else None, None
+        outcome: tuple[Any, Exception | None] = function(env) if rows is None or worker["index"] in rows else None, None
     except Exception as error:  # the parent raises it, and the worker lives on
         outcome = None, error
     setattr(env, _OUTCOME, outcome)
