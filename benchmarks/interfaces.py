@@ -3,11 +3,13 @@
 Each row is timed beside what a user would otherwise run, and the ratio says how many times as fast ours is.
 """
 
+import copy
 import os
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -112,6 +114,35 @@ def wrappers(machine):
             report(label, f"{name}, {count:,} envs", "envs and cbfpy", *jobs, STEPS, rounds=3)
 
 
+def randomised(machine):
+    """64 masses beside 64 alike, in a native vector, whose own step costs least. Both run on the same states."""
+    (flt, _, states, actions), count = prepared(machine), 64
+
+    class Replaying(Machines):
+        def reset(self, *, seed=None, options=None):
+            self.ahead = iter(states[1:, :count])
+            return super().reset()
+
+        def step(self, actions):
+            no = np.zeros(count, bool)
+            return self.state, 0.0 * no, no, no, {"state": next(self.ahead)}
+
+    def episode(masses):
+        systems = [flt.system.replace(g=lambda x, mass=mass: flt.system.g(x) / mass) for mass in masses]
+        envs = Replaying(systems[0], machine.start, count)
+        envs.system = systems if len(systems) > 1 else systems[0]
+        envs = sw.vector.SafeAction(envs)
+        return lambda: [envs.reset(), *(envs.step(action) for action in actions[:-1, :count])]
+
+    warnings.simplefilter("ignore", sw.ModelMismatchWarning)
+    masses, shared = np.linspace(0.8, 1.0, count), episode([0.9])
+    for kind, own in (("numbers", masses.tolist()), ("tensors", list(map(torch.tensor, masses)))):
+        case = f"{machine.__name__.lower()}, 64 masses in {kind}"
+        different, alike = episode(own), episode([copy.copy(own[32]) for _ in own])
+        report("`vector.SafeAction`", case, "64 equal systems", different, alike, STEPS - 1)
+        report("`vector.SafeAction`", case, "one shared system", different, shared, STEPS - 1)
+
+
 def policies(machine):
     (flt, peer, states, _), name = prepared(machine), machine.__name__.lower()
     env, batched = Machine(flt.system, machine.start), jax.jit(jax.vmap(peer))
@@ -208,7 +239,7 @@ def start_up():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     common.print_header("interface", "input", "ours", "beside", "theirs", "speed")
-    for part in (filters, wrappers, policies, layer, swarms, trainers, pictures, start_up):
+    for part in (filters, wrappers, randomised, policies, layer, swarms, trainers, pictures, start_up):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            for arguments in [(Boat,), (Arm,)] if part in (filters, wrappers, policies) else [()]:
+            for arguments in [(Boat,), (Arm,)] if part in (filters, wrappers, randomised, policies) else [()]:
                 part(*arguments)

@@ -32,7 +32,7 @@ class ModelMismatchWarning(UserWarning):
 
 
 class SlowModelWarning(UserWarning):
-    """A model cannot be compiled, so it runs in torch."""
+    """A model cannot be compiled, so it runs in torch; or it has to be traced again and again."""
 
 
 class StaleModelError(ValueError):

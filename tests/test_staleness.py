@@ -87,6 +87,11 @@ def in_a_branch():
     )
 
 
+def by_its_name():
+    room, name = types.SimpleNamespace(wall=5.0), "wall"
+    return lambda x: getattr(room, name) - x, partial(setattr, room, name, 2.0)
+
+
 def in_c_memory():
     wall = ctypes.c_double(5.0)
     return lambda x: wall.value - x, partial(setattr, wall, "value", 2.0)
@@ -94,7 +99,7 @@ def in_c_memory():
 
 HOLDERS = [
     *(in_a_closure, in_a_global, in_an_array, in_a_default_argument, in_nested_containers, in_a_rebound_tensor),
-    *(behind_a_property, in_a_modules_attribute, in_a_rebound_module, in_a_branch),
+    *(behind_a_property, in_a_modules_attribute, in_a_rebound_module, in_a_branch, by_its_name),
 ]
 
 
@@ -149,6 +154,15 @@ def test_changes_that_leave_the_model_as_it_was_are_no_error():
     assert (system.margins([1.0]), room.calls) == (4, calls)
     room.wall.fill_(2.0)
     assert system.margins([1.0]) == 1
+
+
+def test_a_value_that_keeps_raising_a_false_alarm_is_named(monkeypatch):
+    monkeypatch.setattr("safe_wrappers.systems.staleness.MANY_ALARMS", 3)
+    room = types.SimpleNamespace(steps=0, state=0, settings=types.SimpleNamespace(steps=5, kind="state"))
+    system = integrator(lambda x: room.settings.steps - len(room.settings.kind) - x)
+    with pytest.warns(sw.SlowModelWarning, match="^steps keeps changing"):
+        margins = [vars(room).update(steps=i, state=i) or system.margins([1.0]) for i in range(1, 4)]
+    assert margins == [-1] * 3
 
 
 def test_a_model_in_torch_follows_a_rebound_name_and_says_so():

@@ -24,6 +24,12 @@ _LIBRARIES = {"torch", "numpy", "safe_wrappers", *sys.stdlib_module_names} - {"_
 _PURE = {"torch", "numpy", "builtins", "math", "_operator", "operator", "functools", "collections", "itertools"}
 _REFLECTION = {"getattr", "vars", "globals", "eval", "open", "__dict__", "environ", "getenv", "attrgetter"}
 _IMPLICIT = {"__call__", "__getattr__", "__getitem__", "__iter__", "__array__", "__float__", "__wrapped__", "forward"}
+_READS = (
+    ("LOAD_GLOBAL", "LOAD_NAME"),
+    ("IMPORT_NAME",),
+    ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"),
+    ("LOAD_CONST",),
+)
 _LEAVES = (int, float, complex, str, bytes, type(None), np.generic, Tensor)
 
 
@@ -63,10 +69,11 @@ class _Search:
         self.opaque, self.modules = False, dict[int, list[Tensor]]()
         self.watched: list[tuple[str, Callable[[], Any]]] = []
         self._pending, self._seen = list(roots.items()), dict[int, Any]()
-        self._names, self._holders = set(_IMPLICIT), list[tuple[Any, set[str]]]()
+        self._names, self._strings, self._holders = set(_IMPLICIT), set[str](), list[tuple[Any, set[str]]]()
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.pop())
+            self._names |= self._strings if self.opaque else set()  # `getattr` may take any of them for a name
             for holder, tried in self._holders:
                 for name in sorted(self._names - tried):
                     tried.add(name)
@@ -83,7 +90,7 @@ class _Search:
 
     def _visit(self, label: str, value: Any) -> None:
         if isinstance(value, str):
-            self._names.add(value)
+            self._strings.add(value)
         if isinstance(value, _LEAVES) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
@@ -110,9 +117,10 @@ class _Search:
         self._pending += zip(arguments, reversed(function.__defaults__ or ()), strict=False)
         self._pending += (function.__kwdefaults__ or {}).items()
         if is_users:
-            global_names, imports, others = _names_in(code)
-            self._names |= others
-            self.opaque |= not _REFLECTION.isdisjoint(global_names | others)
+            global_names, imports, attributes, strings = _names_in(code)
+            self._names |= attributes
+            self._strings |= strings
+            self.opaque |= not _REFLECTION.isdisjoint(global_names | attributes)
             for name in sorted(global_names & function.__globals__.keys()):
                 self._bind(name, partial(operator.getitem, function.__globals__, name))
             self._pending += ((name, sys.modules.get(name)) for name in sorted(imports))
@@ -156,20 +164,14 @@ class _Search:
 
 @lru_cache(4096)
 def _names_in(code: CodeType) -> tuple[frozenset[str], ...]:
-    """The globals that some code reads, the modules that it imports, and its attributes and strings."""
-    global_names, imports, others = set[str](), set[str](), set[str]()
+    """The globals that some code reads, the modules that it imports, the attributes that it reads, and its strings."""
+    found: list[set[str]] = [set() for _ in _READS]
     for instruction in dis.get_instructions(code):
-        kind, argument = instruction.opname, instruction.argval
-        if isinstance(argument, CodeType):
-            for own, inner in zip((global_names, imports, others), _names_in(argument), strict=True):
-                own |= inner
-        elif kind in ("LOAD_GLOBAL", "LOAD_NAME"):
-            global_names.add(argument)
-        elif kind == "IMPORT_NAME":
-            imports.add(argument)
-        elif kind in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST", "IMPORT_FROM"):
-            others.update([argument] if isinstance(argument, str) else [])
-    return frozenset(global_names), frozenset(imports), frozenset(others)
+        argument = instruction.argval
+        inner = _names_in(argument) if isinstance(argument, CodeType) else [frozenset[str]()] * len(_READS)
+        for names, kinds, more in zip(found, _READS, inner, strict=True):
+            names.update(more, [argument] if instruction.opname in kinds and isinstance(argument, str) else [])
+    return tuple(map(frozenset, found))
 
 
 def _package(value: Any) -> str:

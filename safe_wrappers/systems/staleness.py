@@ -5,9 +5,11 @@ import warnings
 import numpy as np
 import torch
 
-from ..status import StaleModelError
+from ..status import SlowModelWarning, StaleModelError
 from .compiler import CompiledBackend, Untraceable
 from .sources import Sources
+
+MANY_ALARMS = 200
 
 _BIND = "To keep the value that it had, bind it when the function is made: lambda x, radius=radius: ..."
 
@@ -39,11 +41,19 @@ def has_new_tensors(backend: CompiledBackend, before: Sources, now: Sources) -> 
     return bool(pairs)
 
 
-def warn_of_following(names: list[str]) -> None:
-    """For a model that is not compiled, and so sees every change."""
-    warnings.warn(
-        f"{_listed(names)} changed, and this System follows that only because it runs in torch. {_BIND}", stacklevel=2
-    )
+def note_alarm(count: int, names: list[str], compiled: bool) -> None:
+    """For a change that is no error: one that left a compiled model as it was, or any change to one in torch."""
+    if not compiled and count == 1:
+        message = f"{_listed(names)} changed, and this System follows that only because it runs in torch. {_BIND}"
+        warnings.warn(message, stacklevel=2)
+    if compiled and count == MANY_ALARMS:
+        warnings.warn(
+            f"{', '.join(names[:5])} keeps changing, and the model's code names something of that name, so it is traced "
+            "again each time to see whether that matters. It has not yet. Rename one of them, or bind the value that "
+            "the model needs when its function is made.",
+            SlowModelWarning,
+            stacklevel=2,
+        )
 
 
 def _stale(before: Sources) -> StaleModelError:

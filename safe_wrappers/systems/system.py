@@ -25,7 +25,7 @@ from .portable import Portable
 from .reports import Reports
 from .simulator import LocalModel, SimulatorBackend
 from .sources import Sources
-from .staleness import has_new_tensors, warn_of_following
+from .staleness import has_new_tensors, note_alarm
 from .structure import find_structure
 
 Bound: TypeAlias = ArrayLike | Tensor | StateFunction | None
@@ -96,7 +96,7 @@ class System(Portable):
         self._varying: set[int] = set()
         self._tightened: dict[bytes, System] = {}
         self._sources: Sources
-        self._warned = False
+        self._alarms = 0
         self._build()
 
     f = property(lambda self: self._given["f"])
@@ -270,12 +270,12 @@ class System(Portable):
     @locked
     def _catch_up(self) -> None:
         before, backend = self._sources, self._backend
-        if before.opaque or not before.unchanged():
+        if (names := before.changes()) or before.opaque:
             if isinstance(backend, CompiledBackend) and has_new_tensors(backend, before, self._find_sources()):
                 self._build()
-            elif not self.compiled and not self._warned and (names := before.changes()):
-                self._warned = True
-                warn_of_following(names)
+            elif names:
+                self._alarms += 1
+                note_alarm(self._alarms, names, self.compiled)
             self._sources = self._find_sources()
         if not self._backend.refresh():
             self._build()
