@@ -74,9 +74,10 @@ def test_rows_from_info_are_those_of_the_torch_model(name, method):
 
 
 def test_a_numpy_environment_is_filtered_from_its_info_by_each_wrapper():
-    single = sw.SafeAction(Cart(), guard=False)
-    vector = sw.vector.SafeAction(gym.vector.SyncVectorEnv([Cart]), guard=False)
-    sb3 = VecSafeAction(make_vec_env(Cart, 1, seed=0), guard=False)
+    plain = {"filter": lambda system: sw.DYSFilter(system, guard=False, cap_gains=False), "guard": False}
+    single = sw.SafeAction(Cart(), **plain)
+    vector = sw.vector.SafeAction(gym.vector.SyncVectorEnv([Cart]), **plain)
+    sb3 = VecSafeAction(make_vec_env(Cart, 1, seed=0), **plain)
     single.reset(seed=0), vector.reset(seed=0), sb3.seed(0), sb3.reset()
     for _ in range(140):
         (x, v), push = single.unwrapped.state, np.ones((1, 1), np.float32)
@@ -181,10 +182,10 @@ def test_data_that_cannot_teach_is_refused():
         sw.learn_model(gym.make("FrozenLake-v1"), walls, dt=1)
 
 
-class SkipsFrames(gym.Wrapper):
-    def step(self, action):
-        self.env.step(action)
-        return self.env.step(action)
+def skipping_frames(env):
+    step = env.unwrapped.step
+    env.unwrapped.step = lambda action: step(action) and step(action)
+    return env
 
 
 @pytest.mark.parametrize(
@@ -192,7 +193,7 @@ class SkipsFrames(gym.Wrapper):
     [
         ({"step": None}, gym.Wrapper, None),
         ({"step": None, "dt": 0.1}, gym.Wrapper, None),
-        ({}, SkipsFrames, None),
+        ({}, skipping_frames, None),
         ({}, gym.Wrapper, lambda env: env.unwrapped.state / [1, 8]),
     ],
     ids=["integrator", "dt", "frame skip", "normalised"],

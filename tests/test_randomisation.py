@@ -1,17 +1,21 @@
 """Each environment is filtered with its own model. Contact is judged by the environments' own numbers."""
 
+import json
 import pickle
 from functools import partial
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from scipy.integrate import solve_ivp
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import safe_wrappers as sw
+from safe_wrappers.cli import main
 from safe_wrappers.sb3 import NativeVecEnv, VecSafeAction
 from safe_wrappers.systems.compiler.codegen import MachineCode
 
@@ -161,7 +165,11 @@ def test_systems_of_different_forms_are_filtered_apart():
 
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
 def test_a_filter_on_one_of_the_systems_gives_its_settings_to_all(kind):
-    for choose in (lambda system: sw.DYSFilter(system, alpha=5), lambda _: partial(sw.DYSFilter, alpha=5)):
+    for choose in (
+        lambda system: sw.DYSFilter(system, alpha=5),
+        lambda system: sw.DYSFilter(system.replace(horizon=5), alpha=5),
+        lambda _: partial(sw.DYSFilter, alpha=5),
+    ):
         inner = kind([partial(Cart, (1.0, wall)) for wall in (5.0, 2.0)])
         envs = sw.vector.SafeAction(inner, choose(inner.get_attr("system")[0]))
         assert envs.filter.gains["alpha"] == (5, 5)
@@ -169,10 +177,43 @@ def test_a_filter_on_one_of_the_systems_gives_its_settings_to_all(kind):
 
 
 def test_a_filter_on_another_system_is_used_as_it_is():
-    least = gaps(
-        WRAPPERS["sync"]([partial(Cart, (1.0, wall)) for wall in (5.0, 2.0)], sw.DYSFilter(cart_system(1.0, 1.5)))
-    )
-    assert_just_clear(least - [3.5, 0.5])
+    with pytest.warns(UserWarning, match="will not follow"):
+        envs = WRAPPERS["sync"](
+            [partial(Cart, (1.0, wall)) for wall in (5.0, 2.0)], sw.DYSFilter(cart_system(1.0, 1.5))
+        )
+    assert_just_clear(gaps(envs) - [3.5, 0.5])
+
+
+class RandomCart(Cart):
+    def __init__(self, held_in):
+        super().__init__((1.0, 5.0), held_in=held_in, length=40)
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.draws = [(self.np_random.choice([0.5, 2.0]).item(), self.np_random.choice([0.2, 3.0]).item())]
+        return super().reset()
+
+    def step(self, action):
+        *rest, info = super().step(action)
+        return *rest, info | {"cost": float(self.state[0] > self.wall)}
+
+
+@pytest.mark.parametrize("held_in", ["tensors", "numbers"])
+def test_the_trainer_checks_and_trains_each_environment_with_its_own_model(held_in, tmp_path):
+    gym.register(name := f"RandomCart-{held_in}-v0", RandomCart, kwargs={"held_in": held_in})
+    flags = ["--steps", "64", "--num-envs", "2", "--eval-episodes", "3", "--algo", "a2c"]
+    assert main(["train", "--env", name, "--out", str(tmp_path), *flags]) == 0
+    results = json.loads((tmp_path / "evaluation.json").read_text())
+    assert results["violations"] == results["training_violations"] == 0
+
+
+def test_a_simulators_backup_follows_its_masses():
+    raw = gym.make("InvertedPendulum-v5")
+    env = sw.SafeAction(raw, sw.DYSFilter(sw.simulated_system(raw, lambda x: 0.15 - x[1].abs())))
+    for scale in (1.3, 0.5):
+        raw.unwrapped.model.body_mass[1:] *= scale
+        env.reset(seed=0)
+        assert 0.01 < max(abs(env.step(np.float32([3]))[0][1]) for _ in range(8)) < 0.15
 
 
 @pytest.mark.parametrize("wrapper", ["single", "sync", "async", "subprocess"])
@@ -214,8 +255,6 @@ def test_starts_and_masks_go_by_each_ones_own_model():
 
 
 def test_a_copy_of_the_wrapper_follows_its_own_environment():
-    import cloudpickle
-
     env = sw.SafeAction(Cart((1.0, 5.0), (1.0, 0.001), held_in="tensors"))
     env.reset()
     twin = pickle.loads(cloudpickle.dumps(env))
@@ -250,8 +289,6 @@ class Drone(gym.Env):
         return self.state.astype(np.float32), {}
 
     def step(self, action):
-        from scipy.integrate import solve_ivp
-
         (left, right), mass = action.tolist(), self.mass.item()
 
         def rates(_, x):

@@ -30,6 +30,7 @@ CASES = {
     "any of one number": lambda x: x + x.any(),
     "as_tensor to whole numbers": lambda x: x + torch.as_tensor(x, dtype=torch.long),
     "the tail of a sigmoid": lambda x: x + torch.sigmoid(x - 48.5).log(),
+    "rounding to decimals": lambda x: x + (x / 7).round(decimals=2),
     "a remainder": lambda x: (x - 1) % 0.1,
     "a floor division": lambda x: x + (x - 1) // 0.1,
     "the square of a root": lambda x: x.sqrt() ** 2,

@@ -104,9 +104,19 @@ class Rescaling(Doubling):
         self.action_space = spaces.Box(-0.5, 0.5, (1,))
 
 
+class Halving(gym.ActionWrapper):
+    def action(self, action):
+        return action / 2
+
+
+class Converting(gym.ActionWrapper):
+    def action(self, action):
+        return torch.as_tensor(action)
+
+
 class Shaping(gym.Wrapper):
     def step(self, action):
-        observation, reward, *rest = self.env.step(action.astype(np.float64).tolist())
+        observation, reward, *rest = self.env.step(action.double().tolist())
         return observation, reward - 1, *rest
 
 
@@ -128,7 +138,7 @@ def test_what_shows_in_a_wrappers_type_is_refused_when_the_filter_is_built(set_u
 
 
 @pytest.mark.parametrize("set_up", ["single", "sync", "async", "dummy", "native"])
-@pytest.mark.parametrize("alter", [Doubling, Twice])
+@pytest.mark.parametrize("alter", [Doubling, Halving, Twice])
 @pytest.mark.filterwarnings("ignore:.*ERROR")
 def test_an_action_that_a_users_wrapper_alters_never_arrives(set_up, alter):
     lines = []
@@ -141,7 +151,7 @@ def test_an_action_that_a_users_wrapper_alters_never_arrives(set_up, alter):
 
 @pytest.mark.parametrize("set_up", SET_UPS)
 def test_a_users_wrapper_that_leaves_actions_alone_is_accepted(set_up):
-    envs = SET_UPS[set_up](lambda: Shaping(Line([0.75], length=2)))
+    envs = SET_UPS[set_up](lambda: Converting(Shaping(Line([0.75], length=2))))
     envs.reset()
     assert [envs.step(PUSH)[1].tolist() for _ in range(2)] == [[0, 0]] * 2
     envs.close()
@@ -167,6 +177,13 @@ def test_batched_wrappers_are_held_to_the_same():
             envs.step(PUSH)
     with pytest.raises(ValueError, match=r"DictInfoToList.*outside it"):
         sw.vector.SafeAction(wrappers.vector.DictInfoToList(SyncVectorEnv([Line] * 2)), wall_filter())
+
+
+def test_reported_models_must_share_their_time_step():
+    envs = DummyVecEnv([partial(gym.make, "SafeWrappers/PointMass-v0", dt=dt) for dt in (0.01, 0.3)])
+    envs.set_attr("system", None)
+    with pytest.raises(ValueError, match="differ in dt"):
+        VecSafeAction(envs, guard=False)
 
 
 def test_starts_are_not_redrawn_where_that_would_go_wrong():

@@ -92,6 +92,11 @@ def by_its_name():
     return lambda x: getattr(room, name) - x, partial(setattr, room, name, 2.0)
 
 
+def through_a_library():
+    room = dataclasses.make_dataclass("Room", ["wall"])(5.0)
+    return lambda x: dataclasses.astuple(room)[0] - x, partial(setattr, room, "wall", 2.0)
+
+
 def in_c_memory():
     wall = ctypes.c_double(5.0)
     return lambda x: wall.value - x, partial(setattr, wall, "value", 2.0)
@@ -99,7 +104,7 @@ def in_c_memory():
 
 HOLDERS = [
     *(in_a_closure, in_a_global, in_an_array, in_a_default_argument, in_nested_containers, in_a_rebound_tensor),
-    *(behind_a_property, in_a_modules_attribute, in_a_rebound_module, in_a_branch, by_its_name),
+    *(behind_a_property, in_a_modules_attribute, in_a_rebound_module, in_a_branch, by_its_name, through_a_library),
 ]
 
 

@@ -295,7 +295,7 @@ class SafetyFilter:
         return vars(self._barrier) | options | {"cap_gains": self._cap_gains}
 
     def __getstate__(self) -> dict[str, Any]:
-        self.program()  # puts learned gains back in the range that the constructor insists on
+        keep_in_range(self._learnable, self._ranges)  # which the constructor insists on
         return {"system": self._system, **self.settings()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -103,7 +103,7 @@ def redesign(backend: Backend, structure: Structure, named: Floats | None, first
             return None
         change = np.linalg.pinv(slopes[0, structure.at_stake][:, unknown], 1e-8) @ travel[0, structure.at_stake]
         point[0, unknown] -= change
-        if (np.abs(change) <= 1e-10 * (1 + np.abs(point[0, unknown]))).all():
+        if (np.abs(change) <= 1e-8 * (1 + np.abs(point[0, unknown]))).all():
             limits = backend.routine(_limits, model.n)(point[:, : model.n].copy())[0]
             return _regulator_at(backend, structure, point[0], slopes[0], limits)
     return None

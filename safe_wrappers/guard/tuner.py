@@ -4,11 +4,13 @@ Certificates hold whatever the gains are. But a drone that is told the hover thr
 so nothing would be certified.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from .._arrays import Floats, Ints
+from .._arrays import Floats
 from .._lock import locked
 from ..systems import Backend
 from ..systems.compiler import CompiledBackend
@@ -21,38 +23,63 @@ _TUNED = ("state", "action", "gains", "shapes", "travel")
 def tuned(backend: Backend, structure: Structure, named: Floats | None) -> "tuple[Regulator | None, Tuner | None]":
     """A regulator, if one is needed; and its tuner, if it was designed for parameters that may change."""
     regulator = design_regulator(backend, structure, named)
-    if regulator is None or not isinstance(backend, CompiledBackend) or not backend.knows_dynamics:
+    if regulator is None or not isinstance(backend, CompiledBackend):
         return regulator, None
     places = np.concatenate([each.places for name, each in backend.recordings.items() if name != "h0"])
     if not (places := np.unique(places[places >= 0])).size:
         return regulator, None
-    tuner = Tuner(backend, structure, named, regulator, places)
+    read = (
+        partial(np.take, backend.parameters.values, places)
+        if backend.knows_dynamics
+        else partial(_response, backend, regulator)
+    )
+    tuner = Tuner(backend, structure, named, regulator, read)
     return tuner.regulator, tuner
 
 
+def _response(backend: Backend, regulator: Regulator) -> Floats:
+    """A simulator's parameters cannot be read, but they show in a step from near the equilibrium."""
+    nudged = regulator.point + 0.01 * (1 + np.abs(regulator.point))
+    state, action = np.split(nudged[None], [backend.model.n], axis=1)
+    return backend.next_states(state, action)[0] - state[0]
+
+
 class Tuner:
-    """Gains are compiled in, which is faster, until the parameters of the dynamics are first seen to change."""
+    """Gains are compiled in, which is faster, until the parameters of the dynamics are first seen to change.
+
+    Args:
+        read: Gives those, or something that changes with them.
+    """
 
     def __init__(
-        self, backend: CompiledBackend, structure: Structure, named: Floats | None, regulator: Regulator, places: Ints
+        self,
+        backend: CompiledBackend,
+        structure: Structure,
+        named: Floats | None,
+        regulator: Regulator,
+        read: Callable[[], Floats],
     ) -> None:
-        self._backend, self._structure, self._named, self._places = backend, structure, named, places
-        self._version, self._values = backend.parameters.version, backend.parameters.values[places]
+        self._backend, self._structure, self._named, self._read = backend, structure, named, read
+        self._version, self._values = backend.parameters.version, read()
         self.regulator, self._outdated = regulator, False
-        if backend.stride or not np.array_equal(backend.once(Tuner, self._values.copy), self._values):
+        if backend.stride or not self._are_current(backend.once(Tuner, self._values.copy)):
             tensors = {name: backend.parameters.variable(getattr(regulator, name)) for name in _TUNED}
             self.regulator = replace(regulator, tensors=tensors)
 
     def is_current(self) -> bool:
         """Takes in changes to the model's tensors. False means that the backup must be made anew."""
-        if self._backend.parameters.version != self._version:
+        if self._backend.parameters.version != self._version or not self._backend.knows_dynamics:
             self._retune()
         return not self._outdated
+
+    def _are_current(self, values: Floats) -> bool:
+        noise = 0.0 if self._backend.knows_dynamics else 1e-5 * np.abs(values).max()
+        return bool((np.abs(values - self._values) <= noise).all())
 
     @locked
     def _retune(self) -> None:
         backend, first = self._backend, self.regulator
-        if self._outdated or np.array_equal(values := backend.parameters.values[self._places], self._values):
+        if self._outdated or self._are_current(values := self._read()):
             pass
         elif not first.tensors:
             self._outdated = True

@@ -11,6 +11,8 @@ from ..filters import DYSFilter, SafetyFilter
 from ..status import ModelMismatchWarning, Status, UnsafeStateWarning
 from ..systems import System
 from ..wrappers import SafeAction
+from ..wrappers.below import Below
+from ..wrappers.gate import Gate
 from ..wrappers.state import StateReader
 from .probe import Probe
 
@@ -50,14 +52,15 @@ def check_system(
     flt = system if isinstance(system, SafetyFilter) else DYSFilter(system)
     if not isinstance(flt.system, System) or flt.system.reports:
         raise TypeError("check_system needs the System of one agent, with its own f and g.")
-    safe, probe = SafeAction(env, flt, state=state, recoverable_starts=True), Probe(env, state, seed)
+    safe = SafeAction(env, flt, state=state, recoverable_starts=True)
+    gate, probe = Gate(Below(env), flt, None, state, penalty=0.0), Probe(env, state, seed)
     error, margin, uncertified, left = 0.0, np.inf, 0, 0
     with warnings.catch_warnings():
         warnings.simplefilter("error", ModelMismatchWarning)
         warnings.simplefilter("ignore", UnsafeStateWarning)
         try:
             safe.reset()
-            starts = float(safe.filter.certifies(np.array([probe.reset() for _ in range(100)])).mean())
+            starts = float(np.mean([_starts_recoverable(env, gate) for _ in range(100)]))
             for step in range(steps):
                 if not left:
                     safe.reset()
@@ -71,6 +74,12 @@ def check_system(
         except (ModelMismatchWarning, RuntimeError) as fault:
             raise ValueError(str(fault)) from fault
     return SystemCheck(steps, error, margin, starts, uncertified)
+
+
+def _starts_recoverable(env: gym.Env[Any, Any], gate: Gate) -> bool:
+    """Each by the model of its own episode."""
+    gate.note(env.reset()[1])
+    return not gate.unrecoverable(np.ones(1, bool)).item()
 
 
 def _violation(step: int, info: dict[str, Any], uncertified: int) -> str:

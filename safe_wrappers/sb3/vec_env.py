@@ -135,7 +135,7 @@ class VecObserveState(VecEnvWrapper):
 
     def __init__(self, venv: VecEnv) -> None:
         self._below = VecBelow(venv)
-        shape = self._below.attribute("system").state_shape
+        shape = self._below.attributes("system")[0].state_shape
         super().__init__(venv, space_with_state(venv.observation_space, shape))
         self._states = States(self._below, None, shape)
 

@@ -21,7 +21,10 @@ from torch import Tensor
 from torch.nn import Module
 
 _LIBRARIES = {"torch", "numpy", "safe_wrappers", *sys.stdlib_module_names} - {"__main__"}
-_PURE = {"torch", "numpy", "builtins", "math", "_operator", "operator", "functools", "collections", "itertools"}
+_PURE = {
+    *("torch", "numpy", "safe_wrappers", "builtins", "math", "typing"),
+    *("_operator", "operator", "functools", "collections", "itertools", "contextlib", "enum"),
+}
 _REFLECTION = {"getattr", "vars", "globals", "eval", "open", "__dict__", "environ", "getenv", "attrgetter"}
 _IMPLICIT = {"__call__", "__getattr__", "__getitem__", "__iter__", "__array__", "__float__", "__wrapped__", "forward"}
 _READS = (
@@ -73,7 +76,10 @@ class _Search:
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.pop())
-            self._names |= self._strings if self.opaque else set()  # `getattr` may take any of them for a name
+            if self.opaque:  # `getattr` may take any string for a name, and `astuple` reads every field
+                self._names.update(
+                    self._strings, *(getattr(each, "__dataclass_fields__", ()) for each, _ in self._holders)
+                )
             for holder, tried in self._holders:
                 for name in sorted(self._names - tried):
                     tried.add(name)
@@ -106,11 +112,15 @@ class _Search:
         elif isinstance(value, BuiltinFunctionType):
             self._include(label, value.__self__)
             self.opaque |= _package(value if value.__module__ else type(value.__self__)) not in _PURE
-        elif not (isinstance(value, ModuleType | type) and _is_library(value)):
+        elif isinstance(value, ModuleType) and _is_library(value):
+            self.opaque |= _package(value) not in _PURE
+        elif not (isinstance(value, type) and _is_library(value)):
             self._visit_object(label, value)
 
     def _visit_function(self, function: FunctionType) -> None:
-        code, is_users = function.__code__, function.__globals__.get("__name__", "").split(".")[0] not in _LIBRARIES
+        code, package = function.__code__, function.__globals__.get("__name__", "").split(".")[0]
+        is_users = package not in _LIBRARIES
+        self.opaque |= not is_users and package not in _PURE
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._bind(name, partial(getattr, cell, "cell_contents"), is_users)
         arguments = reversed(code.co_varnames[: code.co_argcount])

@@ -66,6 +66,7 @@ class MultiAgentSystem(Portable):
         self._build()
         _check_count(num_agents, self.contact())
 
+    origin = property(lambda self: self)
     dt = property(lambda self: self.agent.dt)
     state_dim = property(lambda self: self.agent.state_dim)
     action_dim = property(lambda self: self.agent.action_dim)

@@ -96,7 +96,8 @@ class System(Portable):
         self._varying: set[int] = set()
         self._tightened: dict[bytes, System] = {}
         self._sources: Sources
-        self._alarms = 0
+        self._origin: System | None = None
+        self._alarms, self.changes = 0, dict[str, Any]()
         self._build()
 
     f = property(lambda self: self._given["f"])
@@ -169,6 +170,11 @@ class System(Portable):
         return to_floats(self._examples[0])
 
     @property
+    def origin(self) -> "System":
+        """The one that this was made from by `replace`, with the arguments in `changes`; or else itself."""
+        return self._origin or self
+
+    @property
     def latest_backend(self) -> Backend:
         """As `backend()` last left it."""
         return self._backend
@@ -233,7 +239,7 @@ class System(Portable):
                     "The System's actions= do not all lie within the action space. Remove those that do not."
                 )
             tightened = self._tightened[key] = self.replace(**bounds)
-            tightened._tightened[key] = tightened
+            tightened._tightened[key], tightened.changes = tightened, self.changes  # each wrapper tightens its own
         return self._tightened[key]
 
     def with_actions(self, count: int) -> "System":
@@ -260,7 +266,9 @@ class System(Portable):
 
     def replace(self, **changes: Any) -> "System":
         """A new system with some of the constructor's arguments changed."""
-        return System(**self._given | changes)
+        system = System(**self._given | changes)
+        system._origin, system.changes = self.origin, self.changes | changes
+        return system
 
     def twin(self) -> "System":
         """The same model, following the same tensors, with a backend of its own."""

@@ -17,7 +17,7 @@ from ..modelling import LearnedModel, check_system, learn_model, simulated_syste
 from ..solver import DYS
 from ..systems import AnySystem, System
 from ..wrappers import SafeAction
-from ..wrappers.below import Below
+from ..wrappers.below import Below, attribute_of
 from ..wrappers.gate import FilterChoice
 from ..wrappers.state import StateReader, States
 from .settings import RunError, Settings, flag
@@ -34,12 +34,13 @@ class Task:
     def __init__(self, settings: Settings, folder: Path | None = None) -> None:
         self.settings = settings
         self.learned: LearnedModel | None = None
+        _import_from(Path.cwd())  # for an id of the form module:Name-v0
         self.state: StateReader | None = _load(settings, "state")
         system, margin = _load(settings, "system"), _load(settings, "margin")
         with as_run_error(), self._bare(None) as env:
             self.films = "rgb_array" in env.metadata["render_modes"] and not hasattr(env.unwrapped, "state_vector")
             self._is_envs_own = system is None and settings.model == "known"  # and so may differ from copy to copy
-            system = system or getattr(env.unwrapped, "system", None)
+            system = system or attribute_of(env, "system")
             if settings.model != "known":
                 if not (margin := margin or getattr(system, "h0", None)):
                     raise RunError(
@@ -54,10 +55,15 @@ class Task:
                 )
             self.system: AnySystem = system
         if settings.is_foreign and not folder and isinstance(system, System):
-            self.check(system)  # now, not a long way into the run
+            self.check()  # now, not a long way into the run
 
-    def check(self, model: System | SafetyFilter) -> None:
+    def check(self, fixed: SafetyFilter | None = None) -> None:
+        """The run's model; or a filter that has to hold as it is, whatever becomes of the environment's own."""
         with as_run_error(), self._bare(None) as env:
+            model = fixed or (attribute_of(env, "system") if self._is_envs_own else self.system)
+            if fixed:
+                env = gym.Wrapper(env)
+                env.system = None  # type: ignore[attr-defined]
             check_system(env, model, state=self.state, steps=500)
 
     def filter(self, method: str, system: AnySystem | None = None) -> SafetyFilter:
@@ -133,6 +139,10 @@ def as_run_error() -> Iterator[None]:
         raise RunError(str(error)) from error
 
 
+def _import_from(folder: Path) -> None:
+    sys.path += [] if str(folder) in sys.path else [str(folder)]
+
+
 def _load(settings: Settings, setting: str) -> Any:
     """What `module:name` or `file.py:name` names, if the setting is given."""
     if not (reference := getattr(settings, setting)):
@@ -140,8 +150,8 @@ def _load(settings: Settings, setting: str) -> Any:
     source, _, name = reference.rpartition(":")
     if not source:
         raise RunError(f"{flag(setting)} takes module:name or file.py:name, not {reference!r}.")
-    folder = str(Path(source).parent if source.endswith(".py") else Path.cwd())
-    sys.path += [] if folder in sys.path else [folder]
+    if source.endswith(".py"):
+        _import_from(Path(source).parent)
     try:
         return runpy.run_path(source)[name] if source.endswith(".py") else pkgutil.resolve_name(reference)
     except Exception as error:  # whatever the user's module raises

@@ -42,13 +42,10 @@ class Below:
         """Refuse wrappers that would make a certificate void."""
         self.each(check_env_layers)
 
-    def attribute(self, name: str) -> Any:
-        """Of the first environment, or None."""
-        return (
-            self.each(partial(attribute_of, name=name), [0])[0]
-            if self.has_workers
-            else attribute_of(self.holders[0], name)
-        )
+    def attributes(self, name: str) -> list[Any]:
+        """Of each environment or its wrappers, or None; only one if a single object steps them all."""
+        read = partial(attribute_of, name=name)
+        return self.each(read) if self.has_workers else list(map(read, self.holders))
 
     def first_info(self) -> Info:
         """Resets them, and gives one's `info`."""

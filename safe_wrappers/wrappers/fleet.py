@@ -60,19 +60,19 @@ class FollowingFleet(Fleet):
     """Alike systems share a filter. Those of one form that differ, or have ever changed, share their family's.
 
     Args:
-        given: A filter on one of the systems or on its like. It serves for those, until they change.
+        given: One of the systems or its like, for which there is a filter. It serves for those, until they change.
     """
 
-    def __init__(self, members: Members, make: Callable[[AnySystem], Group], given: SafetyFilter | None) -> None:
+    def __init__(self, members: Members, make: Callable[[AnySystem], Group], given: AnySystem | None) -> None:
         self._members, self._make = members, make
         self._summaries = members.summaries(range(members.count))
         self._plain, self._families = dict[AnySystem, Group](), dict[bytes, _Together]()
         self._first, self._varied = dict[bytes, Floats](), set[bytes]()  # by form
-        self._pending, self._shown = set[int](), None if given is None else given.system
+        self._pending, self._shown = set[int](), given
         self._likes: dict[int, AnySystem] = {}
-        if given is not None and not members.has(given.system):
-            whole = summarise(given.system).whole
-            self._likes = {row: given.system for row, each in enumerate(self._summaries) if each.whole == whole}
+        if given is not None and not members.has(given):
+            whole = summarise(given).whole
+            self._likes = {row: given for row, each in enumerate(self._summaries) if each.whole == whole}
         self._regroup()
 
     @property

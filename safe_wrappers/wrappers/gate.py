@@ -1,6 +1,7 @@
 """What every wrapper does to an action on its way to the environment, and checks before it will."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -128,8 +129,8 @@ class Gate:
         if self.penalty and "agent_rewards" in info:
             info["agent_rewards"] = info["agent_rewards"] - self.penalty * info["filter_correction"]
 
-    def redraw(self, fresh: Flags, reset: Callable[[Flags], None]) -> None:
-        """Reset the environments marked `fresh` again until each of their states is recoverable."""
+    def unrecoverable(self, among: Flags) -> Flags:
+        """Which of some environments are in a state that the guard does not certify."""
 
         def doomed(group: Group, states: Floats, fresh: Flags) -> Flags:
             rows, found = slice(None) if group.is_by_row else fresh, np.zeros_like(fresh)
@@ -137,10 +138,13 @@ class Gate:
                 found[rows] = ~group.filter.certifies(states[rows]).all(axis=tuple(range(1, len(self._inputs))))
             return found & fresh
 
+        self._groups = self.fleet.groups()
+        return self._by_group(doomed, self.states.read().reshape(-1, *self.shape), among)  # type: ignore[no-any-return]
+
+    def redraw(self, fresh: Flags, reset: Callable[[Flags], None]) -> None:
+        """Reset the environments marked `fresh` again until each of their states is recoverable."""
         for _ in range(MAX_REDRAWS if fresh.any() else 0):
-            self._groups = self.fleet.groups()
-            fresh = self._by_group(doomed, self.states.read().reshape(-1, *self.shape), fresh)
-            if not fresh.any():
+            if not (fresh := self.unrecoverable(fresh)).any():
                 break
             reset(fresh)
         if fresh.any():
@@ -166,9 +170,16 @@ class Gate:
         below, choice, members = self._below, self._choice, members_of(self._below)
         if not isinstance(choice, SafetyFilter):
             return FollowingFleet(members, self._group, None) if members else Fleet(self._group(self._reported()))
-        own = summarise(choice.system).whole if members else None
-        if members and any(each.whole == own for each in members.summaries(range(members.count))):
-            return FollowingFleet(members, self._group, choice)
+        if members:
+            own, theirs = summarise(choice.system.origin), members.summaries(range(members.count))
+            if any(each.whole == own.whole for each in theirs):
+                return FollowingFleet(members, self._group, choice.system.origin)
+            if any(each.form == own.form for each in theirs):
+                warnings.warn(
+                    "This filter's system is like the environment's own but for its numbers, and will not follow it. "
+                    "To have it do so, pass a function in its place: lambda system: sw.DYSFilter(system, ...).",
+                    stacklevel=5,
+                )
         return Fleet(Group.of(self._checked(choice), below.action_space))
 
     def _group(self, system: AnySystem) -> Group:
@@ -176,8 +187,10 @@ class Gate:
         if isinstance(choice, str):
             choice = partial(make_filter, choice, guard=self._guard is None or self._guard)
         elif isinstance(choice, SafetyFilter):
-            if system is choice.system:
+            if system is choice.system.origin:
                 return Group.of(self._checked(choice), space)
+            if isinstance(choice.system, System) and isinstance(system, System) and choice.system.changes:
+                system = system.replace(**choice.system.changes)
             choice = partial(type(choice), **choice.settings())
         return Group.of(self._checked(choice(fit_system(system, space))), space)
 
@@ -191,11 +204,14 @@ class Gate:
     def _reported(self) -> System:
         if self._guard is None or self._guard:
             raise ValueError(
-                "The environment has no `system` to build a filter from. Describe it with sw.System(f, g, h0, ...), "
+                "The environment has no `system` to build a filter from, before its first reset. Describe it with "
+                "sw.System(f, g, h0, ...), "
                 "sw.learn_model or sw.simulated_system, and pass sw.DYSFilter(system) in place of a method's name. If "
                 "it reports its model in info, pass guard=False: that cannot be rolled ahead, so nothing is promised."
             )
-        if (seconds := self._below.attribute("dt")) is None:
+        if len(steps := set(self._below.attributes("dt"))) > 1:
+            raise ValueError("The environments report their models, but differ in dt. Wrap each in sw.SafeAction.")
+        if (seconds := steps.pop()) is None:
             raise ValueError(
                 "The environment has no `dt`. Add it, or build the filter on sw.reported_system(info, dt=...)."
             )

@@ -42,13 +42,19 @@ def check_layers(layers: Sequence[Any], stepping: Sequence[str] = ("step",)) -> 
     unknown = []
     for layer, inner in pairwise(layers):
         name = type(layer).__name__
+        is_known = type(layer).__module__.startswith(_KNOWN)
         # SB3's frame skip goes by name, since this module must not import SB3.
-        if isinstance(layer, _ALTERING) or name == "MaxAndSkipEnv" or layer.action_space != inner.action_space:
+        if (
+            (is_known and isinstance(layer, _ALTERING))
+            or name == "MaxAndSkipEnv"
+            or layer.action_space != inner.action_space
+        ):
             raise _refusal(name)
         for kind, habit in _HIDING.items():
             if isinstance(layer, kind):
                 raise ValueError(f"{name} {habit} below the filter, which then loses track. {_remedy(name)}")
-        if any(not getattr(type(layer), method).__module__.startswith(_KNOWN) for method in stepping):
+        steps_itself = any(not getattr(type(layer), method).__module__.startswith(_KNOWN) for method in stepping)
+        if steps_itself or isinstance(layer, _ALTERING):
             unknown.append(name)
     if unknown:
         tap = _Tap(" or ".join(unknown))

@@ -128,7 +128,13 @@ def _has_system(env: Any) -> bool:
 
 
 def _pickled_system(env: Any) -> bytes:
-    return bytes(cloudpickle.dumps(attribute_of(env, "system")))
+    try:
+        return bytes(cloudpickle.dumps(attribute_of(env, "system")))
+    except (TypeError, pickle.PicklingError) as error:
+        raise ValueError(
+            f"A worker's system cannot be sent to the filter: {error}. Its functions take along what they refer to, "
+            "such as the environment: have them refer only to its tensors, or wrap each in sw.SafeAction instead."
+        ) from error
 
 
 def _read_in_worker(env: Any) -> Summary:
@@ -144,7 +150,8 @@ def _watch_in_worker(env: Any) -> None:
         if ((system := attribute_of(env, "system")), version(system)) != getattr(env, _LAST_READ):
             raise StaleModelError(
                 "This environment's system has changed since its last reset, which a filter in another process "
-                "cannot see. Change it only in reset(), or wrap each environment in sw.SafeAction instead."
+                "cannot see. Change it in reset() or through VecSafeAction.env_method, or wrap each environment in "
+                "sw.SafeAction instead."
             )
         return original(action)
 

@@ -59,6 +59,11 @@ def _truncate(x: SX) -> SX:
     return ca.sign(x) * ca.floor(ca.fabs(x))
 
 
+def _round(x: SX, decimals: int = 0) -> SX:
+    scaled = x * 10.0**decimals
+    return (scaled - ca.remainder(scaled, 1)) / 10.0**decimals  # halves go to the even neighbour
+
+
 def _remainder(a: SX, b: SX) -> SX:
     """`fmod` is exact, whereas 1.5/0.1 rounds up to 15."""
     part = ca.fmod(a, b)
@@ -105,7 +110,7 @@ _ELEMENTWISE: dict[str, Callable[..., SX]] = {
     "remainder": _remainder,
     "fmod": ca.fmod,
     "trunc": _truncate,
-    "round": lambda x: x - ca.remainder(x, 1),  # halves go to the even neighbour
+    "round": _round,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / ca.sqrt(x),
     "log2": lambda x: ca.log(x) / math.log(2),
