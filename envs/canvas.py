@@ -1,4 +1,7 @@
-"""What the pictures of an arena share: a pygame surface or window, the floor, and simple shapes."""
+"""What the pictures of an arena share: a pygame surface or window, the floor, and simple shapes.
+
+Installing pygame overwrites pygame-ce in silence, so the pictures use only what both have.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -74,11 +77,10 @@ class Canvas(ABC):
     def _draw_floor(self, state: Any) -> None:
         side = self.width - 2 * BORDER
         self._scale = side / 2 / float(self._arena.walls(torch.from_numpy(state)))
-        floor, band = pygame.FRect(BORDER, HEADER, side, side), ROBOT_RADIUS * self._scale
-        self._box(OBSTACLE, floor.inflate(8, 8), 6)
-        self._box(KEEP_OUT, floor, 3)
-        self._box(FLOOR, floor.inflate(-2 * band, -2 * band), 0)
-        self._canvas.set_clip([OVERSAMPLING * value for value in floor])
+        band = ROBOT_RADIUS * self._scale
+        for colour, width, rounding in ((OBSTACLE, side + 8, 6), (KEEP_OUT, side, 3), (FLOOR, side - 2 * band, 0)):
+            self._box(colour, self._pixel((0, 0)), Vector2(width, width), rounding)
+        self._canvas.set_clip([OVERSAMPLING * value for value in (BORDER, HEADER, side, side)])
         for *centre, radius in state[self._arena.obstacles].reshape(-1, 3):
             self._disc(KEEP_OUT, self._pixel(centre), (radius + ROBOT_RADIUS) * self._scale)
             self._disc(OBSTACLE, self._pixel(centre), radius * self._scale)
@@ -91,8 +93,8 @@ class Canvas(ABC):
     def _disc(self, colour: str, centre: Vector2, radius: float, ring: int = 0) -> None:
         pygame.draw.circle(self._canvas, colour, OVERSAMPLING * centre, OVERSAMPLING * radius, OVERSAMPLING * ring)
 
-    def _box(self, colour: str, box: pygame.FRect, rounding: int) -> None:
-        scaled = pygame.FRect(*(OVERSAMPLING * value for value in box))
+    def _box(self, colour: str, centre: Vector2, size: Vector2, rounding: int) -> None:
+        scaled = OVERSAMPLING * (centre - size / 2), OVERSAMPLING * size
         pygame.draw.rect(self._canvas, colour, scaled, border_radius=OVERSAMPLING * rounding)
 
     def _polygon(self, colour: str, *corners: Vector2) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-import pygame
 import torch
 from pygame import Vector2
 
@@ -73,9 +72,9 @@ class ArenaView(Canvas):
             label, colour = "arrived", GREEN
         elif now.stalled:
             label = "stalled"
-        badge = pygame.FRect(self.width - BORDER - 116, 7, 120, 26)
-        self._box(colour, badge, 13)
-        self._text(label, 24, FLOOR, "center", badge.center)
+        badge = self.width - BORDER - 56, 20
+        self._box(colour, Vector2(badge), Vector2(120, 26), 13)
+        self._text(label, 24, FLOOR, "center", badge)
         self._text(f"margin {clearance:.3f} m", 24, INK if clearance >= 0 else RED, "midleft", (160, 21))
 
         y = self.width + 39

@@ -1,8 +1,13 @@
+import ast
 import pickle
+import re
 import warnings
+from operator import attrgetter
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pygame
 import pytest
 from gymnasium.utils.env_checker import check_env
 from stable_baselines3.common.env_checker import check_env as sb3_check_env
@@ -132,12 +137,38 @@ def test_the_picture_shows_the_guard_and_a_window_opens():
     assert has_colour(env.render(), purple)
     assert np.array_equal(pickle.loads(pickle.dumps(env.unwrapped)).render(), env.render())
 
-    import pygame
-
     with gym.make("SafeWrappers/Unicycle-v0", render_mode="human") as env:
         env.reset(seed=0)
         assert pygame.surfarray.array3d(pygame.display.get_surface()).std() > 10
     assert pygame.display.get_surface() is None
+
+
+# `make test-lowest` checks these against pygame itself.
+IN_BOTH_PYGAMES = """
+    Color Color.lerp QUIT Surface Surface.blit Surface.fill Surface.get_rect Surface.set_clip Vector2 Vector2.length
+    Vector2.normalize Vector2.rotate Vector2.rotate_rad display.flip display.get_driver display.init display.quit
+    display.set_caption display.set_mode draw.circle draw.line draw.lines draw.polygon draw.rect event.clear event.get
+    font.Font font.Font.render font.Font.size font.init image.tobytes time.Clock transform.smoothscale
+"""
+
+
+def test_pictures_use_only_names_that_pygame_shares_with_pygame_ce():
+    shared, root, used = set(IN_BOTH_PYGAMES.split()), Path(__file__).parents[1], set()
+    assert all(attrgetter(name)(pygame) is not None for name in shared)
+    classes = pygame.Color, pygame.Rect, pygame.Surface, pygame.Vector2, pygame.font.Font
+    methods = {name for kind in classes for name in dir(kind) if not name.startswith("_")}
+    methods -= {*dir(np.ndarray), "width"}  # which are also NumPy's and ours
+    for path in (*root.glob("envs/*.py"), *root.glob("safe_wrappers/**/*.py"), *root.glob("examples/*.py")):
+        source = path.read_text()
+        for node in ast.walk(ast.parse(source)) if "pygame" in source else ():
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("pygame"):
+                used |= {f"{node.module}.{alias.name}".removeprefix("pygame.") for alias in node.names}
+            elif isinstance(node, ast.Attribute) and re.fullmatch(r"pygame(\.\w+)+", name := ast.unparse(node)):
+                used.add(name.removeprefix("pygame."))
+            elif isinstance(node, ast.Attribute) and node.attr in methods and path.parent.name == "envs":
+                used.add(node.attr)
+    assert {"draw.circle", "Vector2", "rotate_rad"} <= used
+    assert not used - shared - {part for name in shared for part in name.split(".")}
 
 
 def test_bad_input_is_refused():
