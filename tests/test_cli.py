@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import safe_wrappers as sw
 from safe_wrappers.cli import main
+from safe_wrappers.training.run import Run
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests" / "stored" / "format-1"
@@ -88,6 +89,23 @@ def test_ctrl_c_leaves_a_run_that_resumes(tmp_path):
     assert train(tmp_path, "--resume", "--steps", str(done + 1))["training_steps"] == done + 4096
 
 
+@pytest.mark.parametrize("flags", ["", "--model learned --filter-in wrapper"])
+def test_a_run_that_died_before_its_first_save_resumes_as_if_it_had_not(flags, tmp_path, monkeypatch, capsys):
+    died, whole = tmp_path / "died", tmp_path / "whole"
+    flags = ["--steps", "64", "--eval-episodes", "1", "--seed", "3", *flags.split()]
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "save", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            train(died, *flags)
+    assert main(["eval", str(died)]) == 1
+    assert capsys.readouterr().err.splitlines()[-1].endswith(f"--resume {died}")
+    (died / "dynamics.json").unlink(missing_ok=True)
+    assert train(died, "--resume", "--eval-episodes", "2") == train(whole, *flags, "--eval-episodes", "2")
+    assert torch.equal(weights(died), weights(whole))
+    assert Run.open(died).settings == Run.open(whole).settings
+    assert {path.name for path in died.iterdir()} == {path.name for path in whole.iterdir()}
+
+
 def test_eval_prints_one_json_object_and_can_switch_the_filter_off():
     def evaluate(*flags):
         command = [sys.executable, ROOT / "eval.py", STORED, "--episodes", "40", "--json", *flags]
@@ -123,6 +141,11 @@ def rewrite(old, new):
     )
 
 
+def keep_only_a_checkpoint(folder):
+    (folder / "checkpoints").mkdir()
+    (folder / "model.zip").rename(folder / "checkpoints/4096.zip")
+
+
 @pytest.mark.parametrize(
     ("command", "damage", "message"),
     [
@@ -138,6 +161,7 @@ def rewrite(old, new):
         ("eval {} --render {}/no/such.gif", None, "such.gif"),
         ("train --out {}", None, "never overwritten"),
         ("train --resume {} --env unicycle", None, "cannot change"),
+        ("train --resume {}", keep_only_a_checkpoint, "Copy the latest file in checkpoints/"),
         ("train --resume", None, "Name one run"),
         ("train --algo sac --filter-in policy", None, "--filter-in wrapper"),
         ("train --steps -5", None, "--steps must be"),

@@ -35,9 +35,7 @@ class Run:
         if any(folder.iterdir()):
             raise RunError(f"{folder} is not empty, and a run is never overwritten. Pass another --out, or --resume.")
         (folder / "checkpoints").mkdir()  # fails if another process has just claimed the folder
-        run = Run(folder, settings)
-        run.save_settings()
-        return run
+        return Run(folder, settings).save_settings()
 
     @staticmethod
     def open(folder: Path) -> "Run":
@@ -54,9 +52,16 @@ class Run:
                 raise KeyError(", ".join(sorted(missing)))
             return Run(folder, Settings(**stored))
 
-    def save_settings(self) -> None:
+    @property
+    def is_unsaved(self) -> bool:
+        """Whether it ended before its first save, as opposed to having lost its model since."""
+        traces = "model.zip", "checkpoints/*", "tensorboard/*", "evaluation.json"
+        return not any(path for pattern in traces for path in self.folder.glob(pattern))
+
+    def save_settings(self) -> "Run":
         with replacing(self.folder / "settings.json") as path:
             path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self.settings)}, indent=2) + "\n")
+        return self
 
     def save(self, model: BaseAlgorithm) -> None:
         if isinstance(model, OffPolicyAlgorithm):
@@ -70,6 +75,10 @@ class Run:
 
     def load(self, envs: VecEnv | None = None) -> BaseAlgorithm:
         """The latest model. With environments, it is ready to go on learning."""
+        if self.is_unsaved:
+            raise RunError(
+                f"{self.folder}/model.zip is missing: nothing is saved yet. Train with --resume {self.folder}"
+            )
         with (
             _reading(self.folder / "model.zip", "Copy the latest file in checkpoints/ over it") as path,
             path.open("rb") as file,

@@ -3,7 +3,7 @@
 import json
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -28,11 +28,15 @@ CURVE_INTERVAL = 2000  # least steps between two points of a curve
 
 
 def start_run(settings: Settings, folder: Path | None) -> tuple[Run, Results]:
+    return _start(settings, lambda: Run.create(settings, folder))
+
+
+def _start(settings: Settings, claim_folder: Callable[[], Run]) -> tuple[Run, Results]:
     torch.set_num_threads(1)  # faster for networks this small, and the same result on any number of cores
     task = Task(settings)
     model = make_model(task, make_envs(task))
     with _deferred_interrupt() as interrupted:
-        run = Run.create(settings, folder)
+        run = claim_folder()  # only now, so that settings that are refused leave nothing behind
         if task.learned:
             task.learned.save(run.folder / LEARNED_MODEL)
         run.save(model)
@@ -47,6 +51,8 @@ def resume_run(folder: Path, changes: dict[str, Any]) -> tuple[Run, Results]:
         if name not in ADJUSTABLE and value != (stored := getattr(run.settings, name)):
             raise RunError(f"{folder} was started with {flag(name)} {stored}, which cannot change. Leave the flag out.")
     run = replace(run, settings=replace(run.settings, **changes))
+    if run.is_unsaved:
+        return _start(run.settings, run.save_settings)
     task = Task(run.settings, folder)
     model = run.load(make_envs(task))
     if isinstance(model, BehaviourCloning):
