@@ -4,6 +4,8 @@ import runpy
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,7 +15,9 @@ import pytest
 import torch
 import zoo
 from onnx import helper
+from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C, PPO, SAC, TD3
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from swarms import apart, point_mass
 from toys import Line, double_integrator, integrator
 
@@ -225,6 +229,62 @@ def test_what_cannot_be_exported_with_its_guard_is_refused(make, reason, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+def test_a_recurrent_policy_is_refused_in_one_line_whose_remedy_works(tmp_path):
+    env, path = sw.SafeAction(Line([0.9]), sw.DYSFilter(integrator(lambda x: 1 - x))), tmp_path / "policy.onnx"
+    with pytest.raises(ValueError, match=r"^A recurrent policy .* FrameStackObservation.*$"):
+        export_onnx(RecurrentPPO("MlpLstmPolicy", env), path, filter=env.filter)
+    assert not list(tmp_path.iterdir())
+
+    stacked = gym.wrappers.FrameStackObservation(env, 3)
+    model, (obs, info) = PPO("MlpPolicy", stacked, seed=0), stacked.reset()
+    export_onnx(model, path, filter=env.filter)
+    executed = stacked.step(model.predict(obs, deterministic=True)[0])[-1]["executed_action"]
+    action, _ = session(path).run(None, {"obs": obs[None], "state": info["state"][None]})
+    assert action[0] == pytest.approx(executed, abs=1e-5)
+
+
+def test_other_threads_see_torch_unchanged_and_go_on_filtering(tmp_path):
+    def settings():
+        validates = torch.distributions.Distribution._validate_args
+        return validates, torch.backends.mkldnn.enabled, torch.compiler.is_exporting(), torch.compiler.is_compiling()
+
+    exported, running = (sw.DYSFilter(integrator(lambda x: 1 - x), alpha=1) for _ in range(2))
+    model, before, seen = PPO("MlpPolicy", Line()), settings(), []
+    action = running([0.9], [1.0]).action.item()
+    with ThreadPoolExecutor() as pool:
+        export = pool.submit(export_onnx, model, tmp_path / "policy.onnx", filter=exported)
+        while not export.done():
+            seen.append((settings(), running(torch.tensor([0.9]).double(), torch.ones(1).double()).action.item()))
+            time.sleep(0.005)
+    export.result()
+    assert {each for each, _ in seen} == {before} == {settings()}
+    assert [each for _, each in seen] == pytest.approx([action] * len(seen))
+
+
+class Branching(FlattenExtractor):
+    """Only this process's path leads to it."""
+
+    def forward(self, observations):
+        return observations if observations.sum() > 0 else -observations
+
+
+def test_a_users_own_layers_are_exported_or_torchs_reason_is_given(tmp_path):
+    class Shifted(FlattenExtractor):
+        def forward(self, observations):
+            return observations + 5
+
+    flt, path = sw.DYSFilter(integrator(lambda x: 1 - x)), tmp_path / "policy.onnx"
+    with pytest.raises(RuntimeError, match=r"(?s)could not export.*data-dependent"):
+        export_onnx(PPO("MlpPolicy", Line(), policy_kwargs={"features_extractor_class": Branching}), path, filter=flt)
+    assert not list(tmp_path.iterdir())
+
+    model = PPO("MlpPolicy", Line(), seed=0, policy_kwargs={"features_extractor_class": Shifted})
+    export_onnx(model, path, filter=flt)
+    obs = np.zeros((1, 1), np.float32)
+    action, _ = session(path).run(None, {"obs": obs, "state": np.array([[-9.0]])})
+    assert action == pytest.approx(model.predict(obs, deterministic=True)[0], rel=1e-4)
+
+
 @pytest.mark.parametrize("out", ["missing/policy.onnx", "folder.onnx", "file/policy.onnx", "model.zip"])
 def test_a_path_that_cannot_be_written_gets_one_message_and_leaves_nothing(out, tmp_path, capsys):
     (tmp_path / "folder.onnx").mkdir()
@@ -238,7 +298,8 @@ def test_the_missing_extra_is_named(monkeypatch, capsys, tmp_path):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     monkeypatch.delitem(sys.modules, "safe_wrappers.export")
     assert main(["export", str(STORED), "--out", str(tmp_path / "policy.onnx")]) == 1
-    assert capsys.readouterr().err == 'error: Exporting needs ONNX: pip install "safe-wrappers[onnx]"\n'
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line == 'error: Exporting needs ONNX. In the safe_wrappers checkout, run: pip install ".[onnx]"'
 
 
 @pytest.mark.filterwarnings("ignore")

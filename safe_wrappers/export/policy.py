@@ -1,34 +1,26 @@
 """`export_onnx`: the network's graph from torch's exporter, joined to the filter's."""
 
-import copy
-import logging
+import inspect
 import os
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import torch
 from gymnasium import spaces
 from onnx import helper
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
-from torch import Tensor
-from torch.distributions import Distribution
 
 from .._files import replacing
 from ..filters import SafetyFilter
-from ..sb3 import SafePolicy, SharedPolicy
+from ..sb3 import SafePolicy
 from ..status import Status
 from ..systems.structure import probe_states
 from ..wrappers.actions import fit
 from .filter import check_exportable, filtered
 from .graph import DOUBLE, INT64, Graph, Value
-
-OPSET = 20
+from .network import network_of
 
 
 def export_onnx(
@@ -57,6 +49,11 @@ def export_onnx(
     policy = model.policy if isinstance(model, BaseAlgorithm) else model
     if not isinstance(policy, BasePolicy):
         raise TypeError(f"export_onnx needs an SB3 model or policy, not a {type(model).__name__}.")
+    if "lstm_states" in inspect.signature(policy._predict).parameters:
+        raise ValueError(
+            "A recurrent policy cannot be exported, since the file keeps no memory between steps. Train PPO behind "
+            "gymnasium's FrameStackObservation, or run this policy in Python behind sw.SafeAction."
+        )
     if Path(path).suffix.lower() != ".onnx":
         raise ValueError(f"Cannot write {path}: an export goes to a file that ends in .onnx.")
     filter = filter or (policy.filter if isinstance(policy, SafePolicy) else None)
@@ -64,7 +61,7 @@ def export_onnx(
         raise ValueError("This policy holds no filter, and alone it is not safe. Pass filter=env.filter.")
     check_exportable(filter)
     space = _space_below(filter, policy, action_space)
-    exported = _network(policy, space)
+    exported = network_of(policy, space)
     _append_filter(exported.graph, fit(filter, space), space)
     exported.doc_string = f"A policy behind {filter!r}. Its action is certified unless the status is UNSAFE."
     helper.set_model_props(exported, {"dt": str(filter.system.dt), "statuses": " ".join(Status.__members__)})
@@ -93,69 +90,6 @@ def _space_below(filter: SafetyFilter, policy: BasePolicy, given: Any) -> Any:
                 "filter, pass action_space=, the space of the environment below it and below any RescaleAction."
             )
     return own
-
-
-class _Actor(torch.nn.Module):
-    """What `predict` hands to the filter, or to the wrapper."""
-
-    def __init__(self, policy: BasePolicy, space: Any) -> None:
-        super().__init__()
-        # After training, a distribution holds tensors with a graph, which torch refuses to copy.
-        held = [vars(module.action_dist).values() for module in policy.modules() if hasattr(module, "action_dist")]
-        shared = {id(value): value for values in held for value in values if isinstance(value, Tensor | Distribution)}
-        self.policy, self.space = copy.deepcopy(policy, shared).cpu(), space
-
-    def forward(self, obs: Any) -> Tensor:
-        policy, space = self.policy, self.policy.action_space
-        if isinstance(policy, SharedPolicy) and isinstance(policy.observation_space, spaces.Dict):
-            obs = {"obs": obs}
-        if isinstance(policy, SafePolicy):
-            return policy.mean_action(obs)
-        actions = policy._predict(obs, deterministic=True)
-        if not isinstance(space, spaces.Box):
-            return actions
-        low, high, least, most = (
-            torch.from_numpy(v.ravel()) for box in (space, self.space) for v in (box.low, box.high)
-        )
-        actions = low + 0.5 * (actions + 1) * (high - low) if policy.squash_output else actions.clamp(low, high)
-        return actions if self.space == space else least + (actions - low) / (high - low) * (most - least)
-
-
-@contextmanager
-def _for_torchs_exporter() -> Iterator[None]:
-    """It cannot trace a distribution's checks, and it remarks on its own internals and on torchvision."""
-    logger = logging.getLogger("torch.onnx")
-    validates, level = Distribution._validate_args, logger.level
-    Distribution.set_default_validate_args(False)
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        Distribution.set_default_validate_args(validates)
-        logger.setLevel(level)
-
-
-def _network(policy: BasePolicy, action_space: Any) -> onnx.ModelProto:
-    space: Any = policy.observation_space
-    space = space["obs"] if isinstance(policy, SharedPolicy) and isinstance(space, spaces.Dict) else space
-    parts: dict[str, Any] = dict(space.items()) if isinstance(space, spaces.Dict) else {"": space}
-    examples = {key: torch.as_tensor(np.zeros((2, *part.shape), part.dtype)) for key, part in parts.items()}
-    batch = torch.export.Dim("batch")
-    with _for_torchs_exporter():
-        program: Any = torch.onnx.export(
-            _Actor(policy, action_space).eval(),
-            (examples.get("", examples), {}),
-            dynamic_shapes=({0: batch} if "" in examples else {key: {0: batch} for key in examples},),
-            input_names=[f"obs.{key}" if key else "obs" for key in parts],
-            output_names=["nominal"],
-            opset_version=OPSET,
-            verbose=False,
-        )
-    exported: onnx.ModelProto = program.model_proto
-    for node in exported.graph.node:  # their stack traces name this machine's files
-        del node.metadata_props[:]
-    return exported
 
 
 def _append_filter(network: onnx.GraphProto, filter: SafetyFilter, space: Any) -> None:
