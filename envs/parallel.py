@@ -1,4 +1,4 @@
-"""A swarm as a PettingZoo parallel environment. Needs `pip install safe-wrappers[pettingzoo]`."""
+"""A swarm as a PettingZoo parallel environment. Needs `pip install ".[pettingzoo]"`, run in the checkout."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
 """MuJoCo as its own model: a keep-out disc for Reacher-v5's fingertip, and InvertedPendulum-v5 kept upright.
 
-pip install "safe-wrappers[mujoco]"
+pip install ".[mujoco]"
 python examples/simulators.py
 python train.py --env Reacher-v5 --model simulator --margin examples/simulators.py:keep_out
 """

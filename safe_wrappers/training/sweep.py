@@ -127,7 +127,7 @@ def _on_ray(pending: list[tuple[Path, list[str]]], address: str) -> Iterable[Non
     try:
         import ray
     except ImportError:
-        raise RunError('--ray needs Ray: pip install "safe-wrappers[ray]"') from None
+        raise RunError('--ray needs Ray. In the safe_wrappers checkout, run: pip install ".[ray]"') from None
     with ray.init(address=address):
         remote = ray.remote(num_cpus=1)(_train)
         jobs = [(run, remote.remote(run, command)) for run, command in pending]
