@@ -1,5 +1,7 @@
 import csv
 import json
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -169,13 +171,20 @@ def test_a_sweep_survives_a_failed_run_and_resumes(tmp_path, capsys):
     assert capsys.readouterr().err.count("error:") == 6
 
 
-def test_a_sweep_runs_on_a_ray_cluster_given_its_address(tmp_path, monkeypatch):
-    from ray.cluster_utils import Cluster
+ON_RAY = """
+import sys
+from ray.cluster_utils import Cluster
+from safe_wrappers.cli import main
+cluster = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False, "object_store_memory": 10**8})
+try:
+    sys.exit(main(["sweep", "--ray", cluster.address, *sys.argv[1:]]))
+finally:
+    cluster.shutdown()
+"""
 
+
+def test_a_sweep_runs_on_a_ray_cluster_given_its_address(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    cluster = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False, "object_store_memory": 10**8})
-    try:
-        assert main(f"sweep {tmp_path} --ray {cluster.address} {SMALL}".split()) == 0
-    finally:
-        cluster.shutdown()
+    # Once a process has used Ray, the children that it forks can crash, and later tests fork.
+    subprocess.run([sys.executable, "-c", ON_RAY, tmp_path, *SMALL.split()], check=True)
     assert Run.open(tmp_path / "seed=0").load().num_timesteps == 512
