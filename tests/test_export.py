@@ -246,7 +246,8 @@ def test_a_recurrent_policy_is_refused_in_one_line_whose_remedy_works(tmp_path):
 def test_other_threads_see_torch_unchanged_and_go_on_filtering(tmp_path):
     def settings():
         validates = torch.distributions.Distribution._validate_args
-        return validates, torch.backends.mkldnn.enabled, torch.compiler.is_exporting(), torch.compiler.is_compiling()
+        compiling = torch.compiler.is_exporting(), torch.compiler.is_compiling()
+        return validates, torch.backends.mkldnn.enabled, compiling, torch.get_default_dtype()
 
     exported, running = (sw.DYSFilter(integrator(lambda x: 1 - x), alpha=1) for _ in range(2))
     model, before, seen = PPO("MlpPolicy", Line()), settings(), []

@@ -41,7 +41,7 @@ def _response(backend: Backend, regulator: Regulator) -> Floats:
     """A simulator's parameters cannot be read, but they show in a step from near the equilibrium."""
     nudged = regulator.point + 0.01 * (1 + np.abs(regulator.point))
     state, action = np.split(nudged[None], [backend.model.n], axis=1)
-    return backend.next_states(state, action)[0] - state[0]
+    return np.array(backend.next_states(state, action)[0] - state[0])
 
 
 class Tuner:

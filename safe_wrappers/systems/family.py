@@ -20,6 +20,7 @@ from .compiler import CompiledBackend
 from .compiler.parameters import MAX_PARAMETERS, SAMPLES
 from .compiler.recording import Form
 from .compiler.tracer import Tracer
+from .sources import Snapshot
 from .swarm import AnySystem
 from .system import System
 
@@ -65,6 +66,15 @@ def version(system: AnySystem) -> Any:
         return version(system.agent), version(system.pair)
     backend = system.backend()
     return backend.parameters.version if isinstance(backend, CompiledBackend) and backend.knows_dynamics else 0
+
+
+def snapshot(system: AnySystem) -> Snapshot:
+    """While this is unchanged, so is its version. Those of many systems are quickest compared as one."""
+    if not isinstance(system, System):
+        return Snapshot.of_all([snapshot(system.agent), snapshot(system.pair)])
+    backend = system.backend()
+    readers = backend.parameters.readers() if isinstance(backend, CompiledBackend) else []
+    return Snapshot.of_all([system._sources, Snapshot(readers)])
 
 
 def _form(system: System, backend: CompiledBackend) -> bytes:

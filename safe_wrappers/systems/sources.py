@@ -36,7 +36,26 @@ _READS = (
 _LEAVES = (int, float, complex, str, bytes, type(None), np.generic, Tensor)
 
 
-class Sources:
+class Snapshot:
+    """What some functions of no arguments gave."""
+
+    def __init__(self, readers: list[Callable[[], Any]], values: list[Any] | None = None) -> None:
+        self.readers, self.values = readers, [read() for read in readers] if values is None else values
+
+    @staticmethod
+    def of_all(parts: list["Snapshot"]) -> "Snapshot":
+        return Snapshot(
+            [read for part in parts for read in part.readers], [each for part in parts for each in part.values]
+        )
+
+    def unchanged(self) -> bool:
+        try:  # lists compare by identity first, so this costs little while nothing is rebound
+            return list(map(operator.call, self.readers)) == self.values
+        except Exception:  # a name is gone, or holds a new array, which has no one truth value
+            return False
+
+
+class Sources(Snapshot):
     """Attributes:
     opaque: Whether the functions may also read something that cannot be watched, such as a C library's state.
     modules: The `torch.nn.Module`s among the values, by id, each with its tensors.
@@ -44,15 +63,8 @@ class Sources:
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         search = _Search(roots)
-        self.opaque, self.modules = search.opaque, search.modules
-        self._labels, self._readers = [label for label, _ in search.watched], [read for _, read in search.watched]
-        self._values = [read() for read in self._readers]
-
-    def unchanged(self) -> bool:
-        try:  # lists compare by identity first, so this costs little while nothing is rebound
-            return list(map(operator.call, self._readers)) == self._values
-        except Exception:  # a name is gone, or holds a new array, which has no one truth value
-            return False
+        super().__init__([read for _, read in search.watched])
+        self.opaque, self.modules, self._labels = search.opaque, search.modules, [label for label, _ in search.watched]
 
     def changes(self) -> list[str]:
         """The names of what has changed."""
@@ -63,7 +75,7 @@ class Sources:
             except Exception:
                 return True
 
-        watches = zip(self._labels, self._readers, self._values, strict=True)
+        watches = zip(self._labels, self.readers, self.values, strict=True)
         return sorted({label for label, read, value in watches if differs(read, value)})
 
 

@@ -60,7 +60,7 @@ def _stale(before: Sources) -> StaleModelError:
     return StaleModelError(
         f"{_listed(before.changes())} changed after the System was compiled, so the filter would use an old model. "
         "To have changes followed, keep the value in a tensor and change that in place, as in radius.fill_(0.5), or "
-        f"build a new System, which the wrappers follow and a filter or policy on the old one does not. {_BIND}"
+        f"build a new System, which the wrappers follow and a filter or policy on the old one does not. " + _BIND
     )
 
 

@@ -60,7 +60,7 @@ class Task:
     def check(self, fixed: SafetyFilter | None = None) -> None:
         """The run's model; or a filter that has to hold as it is, whatever becomes of the environment's own."""
         with as_run_error(), self._bare(None) as env:
-            model = fixed or (attribute_of(env, "system") if self._is_envs_own else self.system)
+            model: Any = fixed or (attribute_of(env, "system") if self._is_envs_own else self.system)
             if fixed:
                 env = gym.Wrapper(env)
                 env.system = None  # type: ignore[attr-defined]

@@ -82,8 +82,8 @@ class FollowingFleet(Fleet):
         return self._plain_group(0).filter
 
     def groups(self) -> list[Group]:
-        self._pending.update(self._members.changed())
-        if self._pending:  # cleared only once this has worked, or the next call would go on with the old systems
+        if (changed := self._members.changed()) or self._pending:
+            self._pending.update(changed)  # until this has worked, or the next call would go on with the old systems
             rows = sorted(self._pending)
             for row, summary in zip(rows, self._members.summaries(rows), strict=True):
                 self._summaries[row] = summary

@@ -10,7 +10,8 @@ import cloudpickle
 
 from ..status import StaleModelError
 from ..systems import AnySystem
-from ..systems.family import Summary, summarise, version
+from ..systems.family import Summary, snapshot, summarise, version
+from ..systems.sources import Snapshot
 from .below import Below, attribute_of, holder_of
 from .layers import intercept
 
@@ -31,8 +32,10 @@ class Members:
     def __init__(self, below: Below) -> None:
         self._below, self.count = below, (*below.batch, 1)[0]
         self._holders = [holder_of(env, "system") for env in below.holders]
-        self._found, self._versions = self._read(), dict[AnySystem, Any]()
+        self._found, self._versions, self._parts = self._read(), dict[AnySystem, Any](), dict[AnySystem, Snapshot]()
         self._shared = len(set(map(id, self.systems))) == 1  # then its filter follows it unaided
+        if all(isinstance(each, AnySystem) for each in self._found):
+            self._take(self._found)
 
     @property
     def systems(self) -> list[Any]:
@@ -40,15 +43,17 @@ class Members:
 
     def changed(self) -> list[int]:
         """The rows whose system is not what it was at the last call."""
+        if self._shared and len(self._holders) == 1 and getattr(self._holders[0], "system", None) is self._found[0]:
+            return []  # the usual case, in a third of the time
         if (found := self._read()) == self._found:
-            if self._shared or list(map(version, self._versions)) == list(self._versions.values()):
+            if self._shared or self._snapshot.unchanged():
                 return []
         elif len(found) not in (1, self.count) or not all(isinstance(each, AnySystem) for each in found):
             raise TypeError("An environment's `system` must stay a safe_wrappers.System, or a list with one for each.")
-        systems, versions, self._found, self._shared = self.systems, self._versions, found, False
-        self._versions = {system: version(system) for system in dict.fromkeys(found)}
-        pairs = enumerate(zip(systems, self.systems, strict=True))
-        return [row for row, (old, new) in pairs if old is not new or versions.get(old) != self._versions[new]]
+        systems, versions = self.systems, self._versions
+        self._take(found)
+        self._shared, pairs = False, enumerate(zip(systems, self.systems, strict=True))
+        return [row for row, (old, new) in pairs if old is not new or versions[old] != self._versions[new]]
 
     def recheck(self, rows: Sequence[int] | None) -> None:
         """After these rows have been reset, or something has been done to all."""
@@ -62,7 +67,6 @@ class Members:
     def summaries(self, rows: Sequence[int]) -> list[Summary]:
         systems = self.systems
         known = {system: summarise(system) for system in dict.fromkeys(systems[row] for row in rows)}
-        self._versions |= {system: version(system) for system in known}
         return [known[systems[row]] for row in rows]
 
     def system(self, row: int) -> AnySystem:
@@ -74,6 +78,15 @@ class Members:
     def is_faithful(self, row: int) -> bool:
         """Whether `system(row)` has the numbers of its summary."""
         return True
+
+    def _take(self, found: list[Any]) -> None:
+        """Nothing is noted unless all of them are sound."""
+        old = {system: part for system, part in self._parts.items() if part.unchanged()}
+        versions = {
+            system: self._versions[system] if system in old else version(system) for system in dict.fromkeys(found)
+        }
+        self._parts = {system: old.get(system) or snapshot(system) for system in versions}
+        self._found, self._versions, self._snapshot = found, versions, Snapshot.of_all(list(self._parts.values()))
 
     def _read(self) -> list[Any]:
         found = list(map(getattr, self._holders, repeat("system"), repeat(None)))

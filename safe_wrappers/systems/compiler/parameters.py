@@ -1,6 +1,8 @@
 """The tensors that a model's functions use, kept in step with the numbers that compiled code reads."""
 
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import casadi as ca
 import numpy as np
@@ -93,6 +95,11 @@ class Parameters:
 
     def tensors(self) -> list[Tensor]:
         return [watched.tensor for watched in self._each]
+
+    def readers(self) -> list[Callable[[], Any]]:
+        """After `refresh`, functions that all give what they gave, for as long as it would find nothing new."""
+        pairs = ((each.tensor.data_ptr, each.view.tobytes if each.tensor.is_cpu else each.read) for each in self._each)
+        return [read for pair in pairs for read in pair]
 
     def trainable(self) -> list[tuple[Tensor, slice]]:
         return [(each.tensor, each.span) for each in self._each if each.tensor.requires_grad]
