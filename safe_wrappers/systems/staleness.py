@@ -48,9 +48,9 @@ def note_alarm(count: int, names: list[str], compiled: bool) -> None:
         warnings.warn(message, stacklevel=2)
     if compiled and count == MANY_ALARMS:
         warnings.warn(
-            f"{', '.join(names[:5])} keeps changing, and the model's code names something of that name, so it is traced "
-            "again each time to see whether that matters. It has not yet. Rename one of them, or bind the value that "
-            "the model needs when its function is made.",
+            f"{', '.join(names[:5])} keeps changing, and the model's code names something of that name, so it is "
+            "traced again each time to see whether that matters. It has not yet. Rename one of them, or bind the value "
+            "that the model needs when its function is made.",
             SlowModelWarning,
             stacklevel=2,
         )
