@@ -104,8 +104,8 @@ class Family:
         self._varies = (bits != bits[0]).any(axis=0) | ((places >= 0) & witnesses.any(axis=0))
         # Numbers that are always equal stay one symbol, or a clamp would no longer look like one.
         columns = np.vstack([places, bits])[:, self._varies]
-        _, first, self._copies = np.unique(columns, axis=1, return_index=True, return_inverse=True)
-        self._sources = np.flatnonzero(self._varies)[first]
+        _, first, copies = np.unique(columns, axis=1, return_index=True, return_inverse=True)
+        self._sources, self._copies = np.flatnonzero(self._varies)[first], copies.ravel()
         self._numbers = torch.zeros(
             len(first) + 1, dtype=torch.float64, requires_grad=True
         )  # so no zero is compiled in
