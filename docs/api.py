@@ -29,7 +29,7 @@ def call(name, function):
 
 def entry(name, thing):
     made_by_users = not inspect.isclass(thing) or not issubclass(thing, Exception | int)
-    made_by_users &= name not in ("FilterResult", "LearnedModel", "Projection", "SafetyFilter", "SwarmPPO")
+    made_by_users &= name not in ("Explanation", "FilterResult", "LearnedModel", "Projection", "SwarmPPO")
     parts = [f"### {name}", *([f"`{call(name, thing)}`"] if made_by_users else []), prose(thing)]
     for key in vars(thing) if inspect.isclass(thing) else ():
         member = getattr(thing, key, None)

@@ -12,6 +12,7 @@ from .canvas import AMBER, BLUE, BORDER, FAINT, FLOOR, GREEN, INK, LOOKS, PALE_G
 from .moment import Moment
 from .robots import Quadrotor, Unicycle
 
+LILAC = "#c77dd1"  # paler than where the guard acts
 ARROW_LENGTH = 56  # pixels for an action of 1
 
 
@@ -22,6 +23,7 @@ class ArenaView(Canvas):
         for colour, share in ((GREEN, 1.0), (PALE_GREEN, 0.88), (GREEN, 0.22)):
             self._disc(colour, self._pixel(trail[-1].state[self._arena.goal]), share * GOAL_RADIUS * self._scale)
         self._draw_trail(trail)
+        self._draw_plan(trail[-1])
         clearance = self._draw_margin(trail[-1])
         self._draw_robot(trail[-1])
         self._draw_captions(trail, clearance)
@@ -29,6 +31,13 @@ class ArenaView(Canvas):
     def _draw_trail(self, trail: Sequence[Moment]) -> None:
         for before, after in pairwise(trail):
             self._line(LOOKS[after.status][1], self._pixel(before.state), self._pixel(after.state), 3)
+
+    def _draw_plan(self, now: Moment) -> None:
+        """Where the backup would take the robot from here, and a ring where it would end."""
+        if now.plan is not None and np.isfinite(now.plan).all():
+            for before, after in pairwise(now.plan[1:]):
+                self._line(LILAC, self._pixel(before), self._pixel(after), 1.5)
+            self._disc(LILAC, self._pixel(now.plan[-1]), ROBOT_RADIUS * self._scale, 1)
 
     def _draw_margin(self, now: Moment) -> float:
         """A dotted line to the nearest surface. Returns the clearance."""

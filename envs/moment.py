@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 class Moment(NamedTuple):
     """The state after a step, and what led there. For a swarm, each field from `state` on has a row per robot.
 
-    The status is None where no filter ran.
+    The status is None where no filter ran. The plan is the states that the guard foresaw for one robot, from the last.
     """
 
     steps: int
@@ -20,3 +20,4 @@ class Moment(NamedTuple):
     nominal: Any = 0.0
     status: Any = None
     stalled: Any = False
+    plan: Any = None

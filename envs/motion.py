@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from safe_wrappers._runtime.records import Layout, Record
 from safe_wrappers.systems import Model
-from safe_wrappers.systems.integrator import flow, next_piece
-from safe_wrappers.systems.model import Record
+from safe_wrappers.systems.integrator import flow, next_substep
 
 from .arena import GOAL_RADIUS, ROBOT_RADIUS, Arena
 
-SMALLEST_PIECE = 2.0**-16  # the path then lies within 1e-10 m of its chord
-FINISHED, CONTACT, ARRIVED, REWARD, ELAPSED, PIECE, HEADER = range(7)
+SMALLEST_SUBSTEP = 2.0**-16  # the path then lies within 1e-10 m of its chord
+FINISHED, CONTACT, ARRIVED, REWARD, ELAPSED, SUBSTEP, HEADER = range(7)
 
 
 @dataclass(frozen=True)
@@ -22,29 +22,29 @@ class Motion(Record):
     arrived: Tensor
     reward: Tensor
     elapsed: Tensor
-    piece: Tensor
+    substep: Tensor
     action: Tensor
     state: Tensor
 
 
 @dataclass(frozen=True)
 class _Sweep:
-    """One piece of a step. A piece is halved until its path is proved clear, or a point of it touches."""
+    """One substep of a step. A substep is halved until its path is proved clear, or a point of it touches."""
 
     arena: Arena
 
     def sweep(self, model: Model, now: Motion) -> Motion:
-        x, duration = now.state, now.piece * model.dt
-        piece = flow(model, x, now.action, duration)
+        x, duration = now.state, now.substep * model.dt
+        substep = flow(model, x, now.action, duration)
         # A path with bounded acceleration stays within a·t²/8 of its chord.
-        sag = self.acceleration(x, piece.end, now.action) * duration**2 / 8
-        clearance = self.chord_clearance(x, piece.end)
+        sag = self.acceleration(x, substep.end, now.action) * duration**2 / 8
+        clearance = self.chord_clearance(x, substep.end)
         touches = (now.contact > 0) | (clearance + sag < 0)
-        retry = (~piece.accurate | (~touches & (clearance < sag))) & (now.piece > SMALLEST_PIECE)
-        elapsed, next_size = next_piece(now.elapsed, now.piece, retry)
+        retry = (~substep.accurate | (~touches & (clearance < sag))) & (now.substep > SMALLEST_SUBSTEP)
+        elapsed, next_size = next_substep(now.elapsed, now.substep, retry)
         contact = torch.where(retry, now.contact, (touches | (clearance < 0)).double())
-        state = torch.where(retry, x, piece.end)
-        return replace(now, finished=elapsed == 1, contact=contact, elapsed=elapsed, piece=next_size, state=state)
+        state = torch.where(retry, x, substep.end)
+        return replace(now, finished=elapsed == 1, contact=contact, elapsed=elapsed, substep=next_size, state=state)
 
     def acceleration(self, start: Tensor, end: Tensor, action: Tensor) -> Tensor:
         raise NotImplementedError
@@ -93,7 +93,7 @@ class Meet(_Sweep):
 
 
 def _unpack(model: Model, row: Tensor) -> Motion:
-    return Motion.unpack(row, [*[()] * HEADER, (model.m,), (model.n,)])
+    return Layout.of(Motion, action=model.m, state=model.n).unpack(row)
 
 
 def _from_chord(points: Tensor, start: Tensor, end: Tensor) -> Tensor:

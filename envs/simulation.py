@@ -14,7 +14,7 @@ from safe_wrappers.systems.integrator import one_step
 from safe_wrappers.systems.model import finite_or
 
 from .arena import Arena, system_of
-from .motion import ARRIVED, CONTACT, HEADER, PIECE, REWARD, Move
+from .motion import ARRIVED, CONTACT, HEADER, REWARD, SUBSTEP, Move
 
 if TYPE_CHECKING:
     from .canvas import Canvas
@@ -32,7 +32,7 @@ class _Report:
 
     def __call__(self, model: Model, x: Tensor) -> Tensor:
         parts = [self.arena.observe(x), model.f(x), model.g(x).reshape(-1), model.h0(x)]
-        for function in (model.h0, model.drift_rate(model.h0)) if self.gradients else ():
+        for function in (model.h0, model.lie_f(model.h0)) if self.gradients else ():
             parts.append(finite_or(model.jacobian(function, x)[:, self.arena.body], 0.0).reshape(-1))
         return torch.cat(parts)
 
@@ -90,7 +90,7 @@ class Simulation:
         if np.shape(actions) != (*self._batch, 2) or not np.isfinite(actions).all():
             raise ValueError(f"Each robot takes an action of two finite numbers, but got {actions}.")
         table = self._table
-        table[..., :PIECE], table[..., PIECE] = 0.0, 1.0
+        table[..., :SUBSTEP], table[..., SUBSTEP] = 0.0, 1.0
         table[..., ACTION] = np.minimum(np.maximum(actions, -1.0), 1.0)
         self._move(table.reshape(-1, table.shape[-1]))
         return table[..., REWARD].copy(), table[..., CONTACT] + table[..., ARRIVED] > 0

@@ -49,9 +49,9 @@ class RobotEnv(gym.Env[NDArray[np.float32], NDArray[np.float32]]):
         observation, info = self._report(action)
         return observation, float(rewards[0]), bool(ended[0]), False, info
 
-    def show_filtering(self, nominal: Any, status: Any, stalled: Any) -> None:
+    def show_filtering(self, nominal: Any, status: Any, stalled: Any, plan: Any) -> None:
         """Called by `SafeAction` before a step, so that the picture can show what the filter did."""
-        self._filtering = np.array(nominal), status, stalled
+        self._filtering = np.array(nominal), status, stalled, plan
 
     def _report(self, action: Any) -> tuple[Any, dict[str, Any]]:
         observations, rows = self._simulation.report()

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safe_wrappers._arrays import Floats, Ints
-from safe_wrappers._jit import helper, inlined, kernel
-from safe_wrappers._span_kernels import ZERO, Matrix, Vector, integers, matrix, vector
+from safe_wrappers._runtime.jit import helper, inlined, kernel
+from safe_wrappers._runtime.pointer_kernels import ZERO, Matrix, Vector, integers, matrix, vector
 from safe_wrappers.systems.neighbour_kernels import BALL, RADIUS, fit, overlapping, search_size
 
 SIGHT = 2.0  # metres between centres

@@ -11,7 +11,7 @@ from safe_wrappers import MultiAgentSystem
 
 from . import swarm_kernels
 from .arena import ROBOT_RADIUS
-from .motion import ARRIVED, CONTACT, HEADER, PIECE, REWARD, Meet
+from .motion import ARRIVED, CONTACT, HEADER, REWARD, SUBSTEP, Meet
 from .simulation import ACTION, Floats, Mask, Simulation
 from .swarm_arena import Crowd, swarm_of
 
@@ -90,7 +90,7 @@ class SwarmSimulation(Simulation):
 
     def _touch(self, before: Floats, pairs: Any) -> Mask:
         header = np.zeros((len(pairs), HEADER))
-        header[:, PIECE] = 1.0
+        header[:, SUBSTEP] = 1.0
         parts = self._flat(self._table[..., ACTION])[pairs], before[pairs]
         table = np.hstack([header, *(part.reshape(len(pairs), -1) for part in parts)])
         return self.system.pair.backend().routine(Meet(self.arena), table.shape[1], repeats=True)(table)[:, CONTACT] > 0

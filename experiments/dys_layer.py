@@ -11,7 +11,7 @@ from harness import arenas, in_parallel, judge, options, panels_of, spread, writ
 from layer_memory import added_peak
 
 import safe_wrappers as sw
-from safe_wrappers.guard.plan import FollowPlan
+from safe_wrappers.guard.plan import BackupRollout
 from safe_wrappers.sb3 import RolloutTraining, SafePolicy, SafetyLogger
 from safe_wrappers.training.agents import make_envs
 from safe_wrappers.training.settings import Settings
@@ -48,8 +48,8 @@ class Trainee:
             own["barrier_weight"] = PENALTY_WEIGHT
         self.model = RolloutTraining(policy, make_envs(task), policy_kwargs=own, seed=seed, device="cpu")
         agent = system.agent
-        follow, backend = FollowPlan.of(agent, system.structure), agent.backend()
-        self.plan_step = casadi.n_nodes(casadi.cse(backend.trace(follow, follow.size(backend.model))[1]))
+        follow, backend = BackupRollout.of(agent, system.structure), agent.backend()
+        self.plan_step = casadi.n_nodes(casadi.cse(backend.trace(follow, follow.layout(backend.model).size)[1]))
 
     def update(self):
         """Returns the loss."""

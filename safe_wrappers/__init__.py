@@ -3,7 +3,7 @@
 import gymnasium as _gym
 
 from . import vector
-from .filters import DYSFilter, FilterResult, SafetyFilter, ScaledFilter
+from .filters import DYSFilter, Explanation, FilterResult, SafetyFilter, ScaledFilter
 from .modelling import LearnedModel, check_system, learn_model, simulated_system
 from .solver import DYS, Projection, SparseRows, project
 from .status import ModelMismatchWarning, SlowModelWarning, StaleModelError, Status, UnsafeStateWarning
@@ -13,6 +13,7 @@ from .wrappers import ObserveState, SafeAction
 __all__ = [
     "DYS",
     "DYSFilter",
+    "Explanation",
     "FilterResult",
     "LearnedModel",
     "ModelMismatchWarning",

@@ -9,8 +9,8 @@ from test_compiler import FUNCTIONS
 from toys import double_integrator, integrator
 
 import safe_wrappers as sw
-from safe_wrappers.systems.interval import Interval
-from safe_wrappers.systems.precision import in_double
+from safe_wrappers._runtime.interval import Interval
+from safe_wrappers._runtime.precision import in_double
 
 PERIOD = torch.tensor([0.7, 1.0, 2.0, 3.0])
 ROUGH = {

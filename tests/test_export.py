@@ -23,13 +23,13 @@ from toys import Line, double_integrator, integrator
 
 import safe_wrappers as sw
 from safe_wrappers import Status
+from safe_wrappers._runtime.compiler import traced
 from safe_wrappers.cli import main
 from safe_wrappers.export import export_onnx
 from safe_wrappers.export.filter import filtered
 from safe_wrappers.export.formulas import evaluate
 from safe_wrappers.export.graph import DOUBLE, Graph, Value
 from safe_wrappers.sb3 import SafePolicy
-from safe_wrappers.systems.compiler import traced
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/stored/format-1"

@@ -14,32 +14,33 @@ from swarms import point_mass
 
 import safe_wrappers as sw
 from safe_wrappers.guard.path import Course, Progress, next_arc
-from safe_wrappers.guard.plan import FollowPlan, Plan
+from safe_wrappers.guard.plan import BackupRollout
 from safe_wrappers.guard.response import Response
 from safe_wrappers.guard.rounding import magnitudes
-from safe_wrappers.guard.tube import Tube
 
 
 @pytest.mark.parametrize("name", ["pendulum", "arm", "car", "heater", "lagged actuator"])
-def test_the_box_round_a_piece_contains_the_flow(name):
+def test_the_box_round_a_substep_contains_the_flow(name):
     case, system, random = zoo.CASES[name], zoo.system(name), np.random.default_rng(0)
     n, m = system.state_dim, system.action_dim
 
     def enclose(model, row):
-        x, u, piece = row.split([n, m, 1])
-        now = Progress(torch.tensor(0.0), piece[0], x, Course.zeros(Course.shapes(model)))
+        x, u, substep = row.split([n, m, 1])
+        now = Progress(torch.tensor(0.0), substep[0], x, Course.layout(model).zeros())
         arc = next_arc(model, system.structure, now, u, magnitudes(model, system.structure, x))
         return torch.cat(
             [arc.box.low, arc.box.high, arc.velocities.low, arc.velocities.high, (arc.usable & arc.enclosed)[None]]
         )
 
-    states, pieces = random.uniform(*case.starts, (60, n)), 0.5 ** random.integers(0, 12, (60, 1))
+    states, substeps = random.uniform(*case.starts, (60, n)), 0.5 ** random.integers(0, 12, (60, 1))
     actions = random.uniform(case.arguments["low"], case.arguments["high"], (60, m))
-    results = system.backend().routine(enclose, n + m + 1)(np.hstack([states, actions, pieces]))
+    results = system.backend().routine(enclose, n + m + 1)(np.hstack([states, actions, substeps]))
     proved = results[:, -1] > 0
     assert proved.sum() >= 10
-    for x, u, (piece,), result in zip(states[proved], actions[proved], pieces[proved], results[proved], strict=True):
-        times, (low, high, slowest, fastest) = np.linspace(0, piece * system.dt, 30), result[:-1].reshape(4, n)
+    for x, u, (substep,), result in zip(
+        states[proved], actions[proved], substeps[proved], results[proved], strict=True
+    ):
+        times, (low, high, slowest, fastest) = np.linspace(0, substep * system.dt, 30), result[:-1].reshape(4, n)
         path = solve_ivp(lambda _, x, u=u: case.ode(x, u), times[[0, -1]], x, t_eval=times, rtol=1e-11, atol=1e-13).y.T
         rates, rounding = (
             np.array([case.ode(x, u) for x in path]),
@@ -74,19 +75,19 @@ def test_sums_and_envelopes_hold_beyond_the_steps_that_were_taken(seed, radius):
 def test_the_feedback_keeps_every_push_inside_the_tube_and_within_the_bounds(name, bound, start):
     case, random = zoo.CASES[name], np.random.default_rng(0)
     system = sw.System(**case.arguments, disturbance=bound)
-    follow, backend = FollowPlan.of(system, system.structure), system.backend()
-    shapes, feedback, n = follow.shapes(backend.model), follow.terminal.tracking, system.state_dim
-    piece = backend.routine(follow, follow.size(backend.model))
-    plan = Plan.zeros(shapes).changed(authority=1, lookahead=system.dt, piece=1, magnitudes=1)
+    follow, backend = BackupRollout.of(system, system.structure), system.backend()
+    layout, feedback, n = follow.layout(backend.model), follow.terminal.tracking, system.state_dim
+    substep = backend.routine(follow, layout.size)
+    plan = layout.zeros().changed(authority=1, lookahead=system.dt, substep=1, magnitudes=1)
     plan = plan.changed(state=torch.tensor(start)).pack().numpy()[None]
 
     states, steady = np.tile(start, (200, 1)), random.choice([-1, 1], (200, n))
     widest, before = 0.0, np.array(start)
     while not plan[0, 0]:
-        plan = piece(plan)
-        now = Plan.unpack(torch.tensor(plan[0]), shapes)
-        if now.elapsed == 0 and now.piece == 1:
-            tube = Tube.unpack(now.tube, Tube.shapes(feedback))
+        plan = substep(plan)
+        now = layout.unpack(torch.tensor(plan[0]))
+        if now.elapsed == 0 and now.substep == 1:
+            tube = now.tube
             matching = tube.matching.numpy() if len(tube.matching) else np.eye(system.action_dim)
             actions = now.action.numpy() + (states - before) @ (feedback.linear.mixing @ matching @ feedback.gain).T
             assert ((case.arguments["low"] <= actions + 1e-9) & (actions - 1e-9 <= case.arguments["high"])).all()

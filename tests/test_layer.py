@@ -163,7 +163,7 @@ def test_a_large_group_that_cannot_fit_is_relaxed():
     result = sw.project(nominal, rows, b - 0.01, **BOX)  # gaps of 4 in all, in a box of 2
     answer = result.action.detach().numpy()
     assert result.status == Status.RELAXED
-    assert np.maximum(0.01 - np.diff(answer), 0).sum() == pytest.approx(2, abs=1e-6)
+    np.testing.assert_allclose(np.diff(answer), 2 / 400, atol=1e-7)  # the least worst violation spreads it evenly
     assert torch.autograd.grad(result.action.sum(), nominal)[0].isfinite().all()
 
 

@@ -15,9 +15,9 @@ from scipy.integrate import solve_ivp
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 import safe_wrappers as sw
+from safe_wrappers._runtime.compiler.codegen import MachineCode
 from safe_wrappers.cli import main
 from safe_wrappers.sb3 import NativeVecEnv, VecSafeAction
-from safe_wrappers.systems.compiler.codegen import MachineCode
 
 DT = 0.1
 

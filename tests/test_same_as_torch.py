@@ -79,7 +79,7 @@ def test_what_real_numbers_cannot_express_is_not_compiled(h0):
 
 
 def test_a_trace_that_is_wrong_at_a_few_examples_is_not_used(monkeypatch):
-    from safe_wrappers.systems.compiler.rules import RULES
+    from safe_wrappers._runtime.compiler.rules import RULES
 
     monkeypatch.setitem(RULES, "clamp", lambda x, *bounds: x)
     with pytest.warns(sw.SlowModelWarning, match="does not give its values"):

@@ -14,8 +14,8 @@ from test_project import by_daqp
 
 import safe_wrappers as sw
 from safe_wrappers import Status
-from safe_wrappers._jit import kernel
-from safe_wrappers._span_kernels import matrix, vector
+from safe_wrappers._runtime.jit import kernel
+from safe_wrappers._runtime.pointer_kernels import matrix, vector
 from safe_wrappers.systems.neighbour_kernels import overlapping, search_size
 
 seeds = st.integers(0, 2**32)
@@ -262,6 +262,27 @@ def test_gradients_match_finite_differences_and_the_compiled_answer(method):
     assert result.status.max() == Status.CORRECTED
     torch.testing.assert_close(flt.project(states, actions), result.action)
     assert torch.autograd.gradcheck(lambda x, u, _: flt(x, u).action, (states, actions, gain), atol=1e-5)
+
+
+def test_the_projection_is_the_same_with_and_without_a_gradient():
+    flt, random = sw.DYSFilter(sw.MultiAgentSystem(point_mass(), apart, 3)), np.random.default_rng(0)
+    states, actions = (
+        np.array([[0, 0, 0.5, 0], [0.6, 0, -0.5, 0], [0, 2, 0, 0]]),
+        torch.tensor(random.uniform(-1, 1, (3, 2))),
+    )
+    plain = flt.project(states, actions)
+    assert torch.equal(plain, flt.project(states, actions.clone().requires_grad_()))
+    assert torch.equal(plain[2], actions[2])
+    assert plain[0, 0] < 0 < plain[1, 0]
+
+
+def test_an_agent_in_contact_has_no_say_in_its_neighbours_actions():
+    flt = sw.DYSFilter(sw.MultiAgentSystem(point_mass(), lambda a, b: (a[:2] - b[:2]).norm() - 0.3, 3))
+    states = np.array([[0, 0, 0, 0], [0.29, 0, 0, 0], [0.75, 0.05, -0.2, 0]])
+    actions = torch.tensor([[0.1, 0.2], [0.1, 0.1], [-0.6, 0.1]], dtype=torch.float64, requires_grad=True)
+    with pytest.warns(sw.UnsafeStateWarning, match="For agent 0"):
+        assert flt(states, actions).status.tolist() == [Status.UNSAFE, Status.UNSAFE, Status.CORRECTED]
+    assert torch.autograd.gradcheck(lambda u: flt(states, u).action[2], actions)
 
 
 def test_a_batch_a_copy_and_the_plain_iteration_give_the_same_answers():

@@ -10,7 +10,7 @@ from typing import Any
 import casadi as ca
 import numpy as np
 
-from ..systems.compiler.graph import Graph, Node
+from .._runtime.compiler.graph import Graph, Node
 from .graph import DOUBLE, Value
 from .operations import GIVES_FLAGS, OPERATIONS, TAKES_FLAGS
 

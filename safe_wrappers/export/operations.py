@@ -6,7 +6,7 @@ from typing import Any
 
 import casadi as ca
 
-from ..systems.compiler.graph import WHERE
+from .._runtime.compiler.graph import WHERE
 from .graph import DOUBLE, FLOAT, Value
 
 

@@ -1,7 +1,9 @@
-"""`SafetyFilter`: what both methods share, from the caller's arrays to a result."""
+"""`SafetyFilter`: from the caller's arrays or tensors to a `step`, and back with its gradients."""
 
+import math
 import warnings
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -9,63 +11,79 @@ from numpy import ndarray
 from torch import Tensor
 
 from .._arrays import DOUBLE, Floats, Values, first_tensor, like, needs_gradient, to_floats, with_gradient_of
-from .._lock import locked
-from ..barriers import Barrier
-from ..solver import DYS, Projection, SparseRows, project
-from ..solver.batch_kernels import STATUS
+from .._runtime.lock import locked
+from ..barriers import Barrier, CustomCBF
+from ..solver import DYS, SparseRows
+from ..solver.layer import project_given
 from ..status import Status, UnsafeStateWarning
-from ..systems import AnySystem, System
+from ..systems import AnySystem, Model, System
+from ..systems.reports import REPORTS_NEED_NO_GUARD
+from .explanation import Explanation, explain
 from .gains import Ranges, keep_in_range
-from .kernels import FEASIBLE, LASTING, STALLED
-from .program import Constraints, Method, Program, SingleProgram, explain
-from .result import FLAGS, FilterResult, durations
+from .program import Constraints, Method, Mode, Outcome, Program, SingleProgram, refuse
+from .result import STATUSES, FilterResult
 from .sidestep import sidestepped
 from .swarm_program import SwarmProgram
 
-SWARM_SIDESTEP = 1.5
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-_STATUSES, _UNSAFE = tuple(Status), Status.UNSAFE
-_NO_REPORT = np.zeros((0, 2))
+SWARM_SIDESTEP = 1.5
+DEFAULT_SOLVER = DYS()
+
+_UNSAFE, _NO_REPORT = int(Status.UNSAFE), np.zeros((0, 1))
 
 Shape = tuple[int, ...]
 
 
 class SafetyFilter:
-    """Projects an action onto a barrier's rows, then has the guard certify or replace the answer.
+    """Projects an action onto a control barrier function's rows, then has the guard certify or replace the answer.
 
-    Build one as `DYSFilter` or `ScaledFilter`.
+    `DYSFilter` and `ScaledFilter` are this with our two barriers.
+
+    Args:
+        system: The model.
+        barrier: (model, x, h) → A (k, m) and b (k,) of the rows A u ≤ b, in torch, for one state and its margins.
+        guard: Whether to certify each action. Without the guard there is no promise of safety.
+        solver: How the projection is solved and differentiated.
+        sidestep: How hard a blocked action is pushed to the right, against deadlock, in units of the
+            correction (a tenth of it at an obstacle). By default 1.5 for a `MultiAgentSystem` with the guard
+            on, and otherwise 0.
+        weights: (m,), positive. The correction is then the one with the least sum of weights·(u − action)².
     """
+
+    _ranges: Ranges = {}  # noqa: RUF012 (of the gains, which subclasses replace)
+    _cap_gains: bool | None = None  # set by a subclass that takes `cap_gains`
 
     def __init__(
         self,
         system: AnySystem,
-        barrier: Barrier,
-        guard: bool,
-        solver: DYS,
-        sidestep: float | None,
-        cap_gains: bool,
-        ranges: Ranges,
+        barrier: Callable[[Model, Tensor, Tensor], tuple[Tensor, Tensor]] | Barrier,
+        *,
+        guard: bool = True,
+        solver: DYS = DEFAULT_SOLVER,
+        sidestep: float | None = None,
+        weights: Sequence[float] | None = None,
     ) -> None:
+        check_filterable(system, guard)
         if not isinstance(solver, DYS):
             raise TypeError(f"solver must be a safe_wrappers.DYS, not a {type(solver).__name__}.")
         if sidestep is None:
             sidestep = SWARM_SIDESTEP if guard and not isinstance(system, System) else 0.0
         if not -10 <= sidestep <= 10:
             raise ValueError(f"sidestep must be from -10 to 10, but is {sidestep}. Try {SWARM_SIDESTEP}.")
-        self._barrier, self._guard, self._solver, self._ranges = barrier, bool(guard), solver, ranges
-        self._sidestep, self._cap_gains = float(sidestep), cap_gains
-        self._learnable = {name: gain for name, gain in vars(barrier).items() if isinstance(gain, Tensor)}
+        barrier = barrier if isinstance(barrier, Barrier) else CustomCBF.of(barrier, system)
+        capped, weights = bool(self._cap_gains), _checked(weights, system)
+        self._method = Method(barrier, bool(guard), solver, float(sidestep), capped, weights)
+        self._learnable = {name: gain for name, gain in barrier.gains().items() if isinstance(gain, Tensor)}
+        # A backend watches every tensor that its formulas use, so a barrier's own stay out of a shared one.
         self._system = system
-        # A backend watches every tensor that its formulas use, so learnable gains stay out of a shared one.
-        self.source = system.twin() if self._learnable else system
+        self.source = system.twin() if self._learnable or isinstance(barrier, CustomCBF) else system
         self._one_state, self._one_action = system.state_shape, system.action_shape
-        self._warned = False
         agent = system if isinstance(system, System) else system.agent
-        self._durations = durations(self._guard, agent.horizon_steps * agent.dt)
-        self._seconds = self._durations.tolist()
+        self._mode, self._horizon = (Mode.GUARD, agent.horizon_steps * agent.dt) if guard else (Mode.UNGUARDED, 0.0)
+        self._is_single, self._warned = agent is system, False
         self._program = self._build()
-        self._discrete = isinstance(system, System) and system.actions is not None
-        self._fused = isinstance(system, System) and solver.exact_finish
 
     def parameters(self) -> list[Tensor]:
         """The learnable gains, for an optimizer. Each is put back inside its valid range before it is used."""
@@ -74,8 +92,8 @@ class SafetyFilter:
     @property
     def gains(self) -> dict[str, Any]:
         """The barrier's gains by name: numbers, or the tensors that are learnable."""
-        self.program()
-        return dict(vars(self._barrier))
+        keep_in_range(self._learnable, self._ranges)
+        return self._method.barrier.gains()
 
     @property
     def system(self) -> AnySystem:
@@ -85,7 +103,7 @@ class SafetyFilter:
     @property
     def guard(self) -> bool:
         """Whether it certifies its actions."""
-        return self._guard
+        return self._method.guard
 
     def __call__(self, state: Values, action: Values) -> FilterResult:
         """Filter one state (n,) and action (m,), or batches of them whose shapes broadcast.
@@ -99,20 +117,40 @@ class SafetyFilter:
             and state.shape == self._one_state
             and action.shape == self._one_action
             and action.itemsize >= 4
-            and self._fused
-        ):  # one control step is all overhead, so it skips the batch handling below
+            and self._is_single
+        ):  # one control step is all overhead, so it skips the handling of batches and tensors
             program: SingleProgram = self.program()  # type: ignore[assignment]
             safe, double = action.astype(DOUBLE), action.dtype is DOUBLE
-            code = program.run(program.filtering, state.astype(DOUBLE), safe, not double, _NO_REPORT)
+            code = program.call(program.filtering, state.astype(DOUBLE), safe, not double, _NO_REPORT)
             if code < 0:
-                explain(state, action)
-            status = _STATUSES[code % FEASIBLE]
-            if status is _UNSAFE:
-                self._warn_unsafe()
-            certified = self._guard and status is not _UNSAFE
-            safe = safe if double else like(safe, action)
-            return FilterResult(safe, status, certified, code & FEASIBLE > 0, code & STALLED > 0, self._seconds[code])
+                refuse(state, action)
+            if code % STATUSES == _UNSAFE and not self._warned:
+                self._warn_unsafe(state, action, 0)
+            return FilterResult(safe if double else like(safe, action), code, self._horizon)
         return self.filter_batch(state, action)
+
+    def filter_batch(self, state: Values, action: Values, heeded: Any = True) -> FilterResult:
+        # Where `heeded` is false the action will not be executed, so an unsafe state is no cause for a warning.
+        states, actions, batch = self._flatten(state, action)
+        tensor = first_tensor(action, state)
+        example = action if tensor is None else tensor
+        precision = getattr(example, "itemsize", 8)
+        if precision == 2 and "float" in str(getattr(example, "dtype", "")):
+            raise ValueError("Rounding to half precision would undo the action's certificate. Pass float32 or float64.")
+        through_rows = tensor is not None and self._rows_need_gradient(state)
+        differentiate = through_rows or (tensor is not None and needs_gradient(action))
+        outcome = self.program().run(self._mode, states, actions, precision < 8, keep=differentiate)
+
+        shape = (*batch, *self._one_action)
+        safe, codes = like(actions.reshape(shape), example), outcome.codes.reshape(shape[:-1])
+        if outcome.is_unsafe and not self._warned and (unsafe := ((codes % STATUSES == _UNSAFE).T & heeded).T).any():
+            sample, agent = divmod(int(unsafe.argmax()), math.prod(self._one_action[:-1]))
+            nominals = self._flatten(state, action)[1].reshape(-1, *self._one_action)
+            self._warn_unsafe(states.reshape(-1, *self._one_state)[sample], nominals[sample], agent)
+        if differentiate:
+            projected = self._projection(state, states, action, batch, outcome, through_rows).reshape(shape)
+            safe = with_gradient_of(safe, like(outcome.shares.reshape(*shape[:-1], 1), projected) * projected)
+        return FilterResult(safe, int(codes) if tensor is None and not codes.ndim else codes, self._horizon)
 
     def project(self, state: Values, action: Tensor) -> Tensor:
         """The projection alone, as a policy's last layer, differentiable in the action, the state and learnable gains.
@@ -121,13 +159,13 @@ class SafetyFilter:
         """
         states, actions, batch = self._flatten(state, action)
         through_rows = needs_gradient(state, *self._learnable.values())
-        if through_rows or needs_gradient(action) or not self._fused:
-            projected = like(self._projection(state, states, action, batch, through_rows).action, action)
-        else:
-            self.program().project(states, actions)  # type: ignore[attr-defined]
-            projected = like(actions, action)
-        shape = (*batch, *self._one_action)
-        return projected if projected.shape == shape else projected.reshape(shape)  # type: ignore[no-any-return]
+        differentiate = through_rows or needs_gradient(action)
+        outcome, shape = (
+            self.program().run(Mode.PROJECT, states, actions, keep=differentiate),
+            (*batch, *self._one_action),
+        )
+        projected = self._projection(state, states, action, batch, outcome, through_rows) if differentiate else actions
+        return like(projected if projected.shape == shape else projected.reshape(shape), action)  # type: ignore[no-any-return]
 
     def certifies(self, state: Values) -> Any:
         """Whether each state is recoverable: the backup controller, run from it, is certified."""
@@ -136,9 +174,37 @@ class SafetyFilter:
                 "A model from info cannot be rolled ahead, so no state can be certified. Leave out "
                 "recoverable_starts, or describe the dynamics with sw.System."
             )
-        states, _, batch = self._flatten(state, np.zeros(self._one_action))
-        certified = self.program().certifies(states).reshape((*batch, *self._one_action[:-1]))
+        states, idle, batch = self._flatten(state, np.zeros(self._one_action))
+        codes = self.program().run(Mode.CERTIFY, states, idle).codes.reshape((*batch, *self._one_action[:-1]))
+        certified = np.asarray(codes % STATUSES != _UNSAFE)
         return like(certified, state) if certified.ndim or isinstance(state, Tensor) else bool(certified)
+
+    def explain(self, state: Values, action: Values, *, agent: int | None = None) -> Explanation:
+        """Why it does what it does with one state and action. For a swarm, name the agent."""
+        states, actions, batch = self._flatten(state, action)
+        if batch:
+            raise ValueError(f"explain takes one state and one action, not a batch of shape {batch}. Index both.")
+        if agent not in ((None,) if self._is_single else range(len(states))):
+            remedy = "Leave it out." if self._is_single else f"Pass agent=, from 0 to {len(states) - 1}."
+            raise ValueError(f"This filter has {len(states)} agent(s), and agent is {agent!r}. {remedy}")
+        return explain(self.program(), self.guard, self._horizon, states, actions, int(agent or 0))
+
+    def plot_recoverable(
+        self, ranges: Mapping[int, tuple[float, float]], *, state: Values | None = None, resolution: int = 200
+    ) -> "Figure":
+        """A picture of where `certifies` holds, over two entries of the state.
+
+        Args:
+            ranges: For each of the two, its index and its range: `{0: (-3, 1), 1: (-2, 2)}`.
+            state: Gives the other entries. By default they are zero.
+            resolution: Points along each side.
+        """
+        from .pictures import plot_recoverable  # matplotlib is slow to import
+
+        if not isinstance(self._system, System):
+            raise TypeError("This draws one agent's set. Use a filter on the swarm's `agent`.")
+        states, _, _ = self._flatten(np.zeros(self._one_state) if state is None else state, np.zeros(self._one_action))
+        return plot_recoverable(self._system, self.certifies, ranges, states[0], resolution)
 
     def rows(self, state: Values) -> tuple[Any, Any]:
         """A (..., k, m) and b (..., k) of the rows A u ≤ b, one per margin. Differentiable for tensors.
@@ -147,7 +213,10 @@ class SafetyFilter:
         that can bind within the action bounds, padded with zero rows to the longest in the batch.
         """
         states, _, batch = self._flatten(state, np.zeros(self._one_action))
-        A, b, _, _ = self._constraints(state, states, batch, isinstance(state, Tensor) and self._needs_gradient(state))
+        differentiable = isinstance(state, Tensor) and self._rows_need_gradient(state)
+        A, b, _, _ = (
+            self._differentiable_rows(state, states, batch) if differentiable else self.program().constraints(states)
+        )
 
         def shaped(table: Any) -> Any:
             return like(table.reshape(*batch, *table.shape[1:]), state)
@@ -172,98 +241,77 @@ class SafetyFilter:
             raise TypeError("This filter is for one agent. Build it on a MultiAgentSystem instead.")
         return type(self)(self._system.with_agents(num_agents), **self.settings())
 
-    def _warn_unsafe(self) -> None:
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                "The state is unsafe or past recovery, so no action can be certified. The filter applies "
-                "the action that best limits the harm, with status UNSAFE, and will not warn again. Start "
-                "where filter.certifies(state) holds (the wrappers take recoverable_starts=True), and check "
-                "the model and its dt. If it holds nowhere, give the System a backup= or a horizon=; or, if it has "
-                "a disturbance=, the tube may be too wide: try a smaller one, or name an equilibrium=.",
-                UnsafeStateWarning,
-                stacklevel=3,
-            )
-
-    @locked
-    def _build(self) -> Program:
-        method = Method(self._barrier, self._guard, self._solver, self._sidestep, self._cap_gains)
-        source = self.source
-        return SingleProgram(source, method) if isinstance(source, System) else SwarmProgram(source, method)
+    def settings(self) -> dict[str, Any]:
+        """The constructor's keyword arguments."""
+        method = self._method
+        options = {
+            "guard": method.guard,
+            "solver": method.solver,
+            "sidestep": method.sidestep,
+            "weights": method.weights,
+        }
+        return vars(method.barrier) | options | ({} if self._cap_gains is None else {"cap_gains": self._cap_gains})
 
     def program(self) -> Program:
-        """The routines behind this filter, brought up to date with its model and its gains."""
+        """The machine code behind this filter, brought up to date with its model and its gains."""
         if self._learnable:
             keep_in_range(self._learnable, self._ranges)
         if not self._program.is_current():
             self._program = self._build()
         return self._program
 
-    def filter_batch(self, state: Values, action: Values, heeded: Any = True) -> FilterResult:
-        # Where `heeded` is false the action will not be executed, so an unsafe state is no cause for a warning.
-        states, actions, batch = self._flatten(state, action)
-        program, tensor = self.program(), first_tensor(action, state)
-        example = action if tensor is None else tensor
-        precision = getattr(example, "itemsize", 8)
-        if precision == 2 and "float" in str(getattr(example, "dtype", "")):
-            raise ValueError("Rounding to half precision would undo the action's certificate. Pass float32 or float64.")
-        through_rows = tensor is not None and self._needs_gradient(state)
-        differentiate = through_rows or (tensor is not None and needs_gradient(action))
-        if differentiate or not self._solver.exact_finish:
-            projection = self._projection(state, states, action, batch, through_rows)
+    @locked
+    def _build(self) -> Program:
+        source = self.source
+        return SingleProgram(source, self._method) if isinstance(source, System) else SwarmProgram(source, self._method)
 
-        given = None if self._solver.exact_finish else projection.solution.actions.reshape(actions.shape)
-        report = program.filter(states, actions, precision < 8, given)
-        shape = (*batch, *self._one_action)
-        codes = report[:, 0].astype(np.int64).reshape(shape[:-1])
-        if given is not None:
-            solved = projection.solution.reports[:, STATUS].astype(np.int64)
-            solved = solved.reshape(batch + (1,) * (codes.ndim - len(batch)))  # a swarm's goes for all its agents
-            codes = np.where(
-                solved > Status.CORRECTED, np.maximum(codes % FEASIBLE, solved) | codes & (STALLED | LASTING), codes
-            )
-        status, flags = codes % FEASIBLE, FLAGS[self._guard].take(codes, axis=1)
-        if (
-            not self._warned
-            and self._guard
-            and np.count_nonzero(flags[0]) < codes.size
-            and (~flags[0].T & heeded).any()
-        ):
-            self._warn_unsafe()
+    def _warn_unsafe(self, state: Floats, action: Floats, agent: int) -> None:
+        self._warned, reason = True, ""
+        if not (
+            isinstance(self.source, System) and self.source.latest_backend.stride
+        ):  # whose rows have no model alone
+            why = self.explain(state, action, agent=None if self._is_single else agent)
+            reason = ("" if self._is_single else f" For agent {agent}:") + f" {why}"
+        warnings.warn(
+            f"The state is unsafe or past recovery, and this filter will not warn of that again.{reason} Start "
+            "where filter.certifies(state) holds (the wrappers take recoverable_starts=True), and check "
+            "the model and its dt. If it holds nowhere, give the System a backup= or a horizon=; or, if it has "
+            "a disturbance=, the tube may be too wide: try a smaller one, or name an equilibrium=.",
+            UnsafeStateWarning,
+            stacklevel=3,
+        )
 
-        safe, seconds = like(actions.reshape(shape), example), self._durations.take(codes)
-        if tensor is None and not codes.ndim:
-            return FilterResult(safe, *(_STATUSES[status], *flags.tolist(), float(seconds)))
-        if tensor is None:
-            return FilterResult(safe, *(status, *flags, seconds))
-        if differentiate:
-            projected = projection.action.reshape(shape)
-            safe = with_gradient_of(safe, like(report[:, 1].reshape(*shape[:-1], 1), projected) * projected)
-        return FilterResult(safe, like(status, example), *(*like(flags, example).unbind(), like(seconds, example)))
-
-    def _projection(self, state: Values, states: Floats, action: Any, batch: Shape, through_rows: bool) -> Projection:
-        """On a flat batch."""
-        if self._discrete:
+    def _projection(
+        self, state: Values, states: Floats, action: Any, batch: Shape, outcome: Outcome, through_rows: bool
+    ) -> Tensor:
+        """The QPs' solutions, on a flat batch, with their gradients. Nothing is solved again."""
+        method, (A, b, low, high) = self._method, outcome.constraints
+        if isinstance(self._system, System) and self._system.actions is not None:
             raise ValueError("A choice among discrete actions has no gradient and no iteration. Detach the inputs.")
-        A, b, low, high = constraints = self._constraints(state, states, batch, through_rows)
-        action = action.cpu() if isinstance(action, Tensor) else to_floats(action)  # which is where the rows are
-        if action.shape != (shape := (*batch, *self._one_action)):
-            action = action.expand(shape) if isinstance(action, Tensor) else np.broadcast_to(action, shape).copy()
-        if action.shape != low.shape:
-            action = action.reshape(low.shape)
-        if self._sidestep:
-            turned = sidestepped(torch.as_tensor(action), constraints, self._one_action[-1], self._sidestep)
-            action = turned.to(action.dtype) if isinstance(action, Tensor) else turned
-        return project(action, A, b, low=low, high=high, solver=self._solver)
+        if through_rows:  # the solutions lie exactly on the bounds that they were solved with
+            A, b, *bounds = self._differentiable_rows(state, states, batch)
+            low, high = map(_with_values, bounds, (low, high))
+        target = action.cpu() if isinstance(action, Tensor) else torch.tensor(to_floats(action))
+        if target.shape != low.shape:
+            target = target.expand(*batch, *self._one_action).reshape(low.shape)
+        if method.sidestep:
+            tensors: Any = (torch.as_tensor(each) for each in (b, low, high))
+            rows = (
+                SparseRows(torch.as_tensor(A.values), torch.as_tensor(A.columns))
+                if type(A) is SparseRows
+                else torch.as_tensor(A)
+            )
+            target = sidestepped(target.double(), rows, *tensors, method.sidestep).to(target.dtype)  # type: ignore[call-arg]
+        if outcome.heeded is not None:
+            heeded = torch.from_numpy(outcome.heeded.repeat(self._one_action[-1])).view_as(target)
+            target = torch.where(heeded, target, target.detach())
+        return project_given(target, A, b, low, high, method.weights, method.solver, outcome.solution).action  # type: ignore[no-any-return]
 
-    def _constraints(self, state: Values, states: Floats, batch: Shape, differentiable: bool) -> Constraints:
-        if not differentiable:
-            return self.program().constraints(states)
+    def _differentiable_rows(self, state: Values, states: Floats, batch: Shape) -> Constraints:
         tensor = state.to("cpu", torch.float64) if isinstance(state, Tensor) else torch.tensor(to_floats(state))
         return self.program().constraints(states, tensor.expand(*batch, *self._one_state).reshape(states.shape))
 
-    def _needs_gradient(self, state: Values) -> bool:
-        """Whether the rows do."""
+    def _rows_need_gradient(self, state: Values) -> bool:
         own = needs_gradient(state, *self._learnable.values())
         return own or (torch.is_grad_enabled() and self.program().is_trainable())
 
@@ -289,11 +337,6 @@ class SafetyFilter:
             states, actions = (np.broadcast_to(v, (*batch, *v.shape[-rank:])).copy() for v in (states, actions))
         return states.reshape(-1, states.shape[-1]), actions.reshape(-1, actions.shape[-1]), batch
 
-    def settings(self) -> dict[str, Any]:
-        """The constructor's keyword arguments."""
-        options = {"guard": self._guard, "solver": self._solver, "sidestep": self._sidestep}
-        return vars(self._barrier) | options | {"cap_gains": self._cap_gains}
-
     def __getstate__(self) -> dict[str, Any]:
         keep_in_range(self._learnable, self._ranges)  # which the constructor insists on
         return {"system": self._system, **self.settings()}
@@ -304,3 +347,28 @@ class SafetyFilter:
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
         return f"{type(self).__name__}({self._system!r}, {settings})"
+
+
+def check_filterable(system: AnySystem, guard: bool) -> None:
+    if not isinstance(system, AnySystem):
+        raise TypeError(f"A filter needs a safe_wrappers.System, not a {type(system).__name__}.")
+    if guard and isinstance(system, System) and system.reports:
+        raise ValueError(REPORTS_NEED_NO_GUARD)
+    if system.h0 is None:
+        raise ValueError("This System has no margin to protect. Give it an h0, or put it in a MultiAgentSystem.")
+
+
+def _checked(weights: Sequence[float] | None, system: AnySystem) -> tuple[float, ...] | None:
+    if weights is None:
+        return None
+    if not isinstance(system, System) or system.actions is not None:
+        raise ValueError(
+            "weights are for one agent with continuous actions. Leave them out, and scale the inputs in g."
+        )
+    if (array := to_floats(weights)).shape != system.action_shape or not ((array > 0) & (array < math.inf)).all():
+        raise ValueError(f"weights must be {system.action_dim} positive, finite numbers, one per input, not {weights}.")
+    return tuple(array.tolist())
+
+
+def _with_values(bounds: Tensor, values: Floats) -> Tensor:
+    return torch.where(bounds.isfinite(), with_gradient_of(torch.from_numpy(values), bounds), bounds)

@@ -1,5 +1,6 @@
 """Gains that are learned, and the ranges that they are kept in."""
 
+import math
 from typing import Any, TypeAlias
 
 import torch
@@ -21,7 +22,7 @@ def as_gain(value: Any, learnable: bool) -> Any:
 def keep_in_range(gains: dict[str, Tensor], ranges: Ranges) -> None:
     """Projected gradient descent: a gain at the end of its range keeps its gradient, and can come back."""
     for name, gain in gains.items():
-        least, most = ranges[name]
+        least, most = ranges.get(name, (-math.inf, math.inf))
         # With slack for float32, so that a gain that was clamped is not written to again.
         if not all(least - 1e-6 * abs(least) <= value <= most + 1e-6 * abs(most) for value in gain.flatten().tolist()):
             if gain.isnan().any():

@@ -1,119 +1,82 @@
-"""A whole filter step in one compiled call: rows, projection, guard."""
+"""The driver of `step`: it calls each formula's machine code in turn, and the QP solver between them.
+
+A model's formulas run over a whole block of samples at a time, so the same loop drives compiled models, eight plans
+to a vector register, and models that run batched in torch.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from .._arrays import Floats, Ints
-from .._jit import helper, inlined, kernel
-from .._span_kernels import ZERO, Matrix, Vector, integers, matrix, vector
-from ..guard import kernels as guarding
-from ..solver.dense_kernels import CORRECTED, RELAXED, TUNING, UNCHANGED, Box, solve, workspace, workspace_size
-from ..solver.vector_kernels import dot, norm, ranked
-from ..status import Status
-from ..systems.kernels import run
+from .._runtime.call_kernels import run, run_one
+from .._runtime.jit import helper, inlined, kernel
+from .._runtime.pointer_kernels import ZERO, Matrix, Vector, matrix, named, table_after, vector
+from ..solver.dense_kernels import MULTIPLIERS, solve_and_report, workspace, workspace_size
+from ..solver.vector_kernels import copy
 
-BACKUP, UNSAFE = int(Status.BACKUP), int(Status.UNSAFE)
-PROJECT, GUARD, CERTIFY = range(3)  # the QP alone, the QP and the guard, the backup alone
-FEASIBLE, STALLED, LASTING = 8, 16, 32  # added to the status in a sample's code
-STALL = 0.05  # share of the speed asked for, below which an agent is stalled
 HALF_FLOAT32_STEP = 2.0**-24
-OWN_SIDESTEP = 0.1  # share of the sidestep at walls and obstacles, where more would fight the way round
 REFUSED = -1  # for values that are not finite, and for empty bounds
 
 
-def memory_size(m: int, k: int, block: int, widths: int) -> int:
-    """`widths` is that of a sample's rows, plan and search together."""
-    return m + workspace_size(k, m) + block * (1 + m + widths)
+class SampleAt(NamedTuple):
+    size: int
+    search_stage: int
+    search_certificate: int
+    low: int
+    high: int
+    qp_target: int
+    qp_A: int
+    qp_b: int
+    qp_low: int
+    qp_high: int
+    qp_solution: int
+    qp_report: int
 
 
-@inlined
-def parts(row: Vector, m: int, k: int) -> tuple[Matrix, Vector, Vector, Vector]:
-    """A, b, low and high in a result of `rows.BuildRows`."""
-    A = matrix(row, (1 + m) * (1 + m), k, m)
-    return A, vector(A, k * m, k), vector(A, k * m + k, m), vector(A, k * m + k + m, m)
+class AnswerAt(NamedTuple):
+    size: int
+    code: int
+    share: int
+    action: int
 
 
-@inlined
-def _squared_speed(row: Vector, u: Vector, low: Vector, high: Vector) -> float:
-    form = matrix(row, 0, 1 + len(u), 1 + len(u))
-    total: float = form[0, 0]
-    for i in range(len(u)):
-        mixed = 2.0 * form[0, 1 + i]
-        for j in range(len(u)):
-            mixed += form[1 + i, 1 + j] * min(max(u[j], low[j]), high[j])
-        total += mixed * min(max(u[i], low[i]), high[i])
-    return total
+class Settings(NamedTuple):
+    block: int
+    n: int
+    m: int
+    k: int
+    sample: SampleAt
+    answer: AnswerAt
+    statuses: int  # a code's remainder by this is its status
+    solves: int
+    parameters: int
+    stride: int  # between the parameters of two samples
+    pose: int  # addresses of machine code; those of the guard are zero where there is none
+    conclude: int
+    start: int = 0
+    roll_out: int = 0
+    decide: int = 0
+    plan_size: int = 0
+    search_size: int = 0
+    accepted: int = 0  # the stage of a search whose proposal has passed. Later ones have ended too.
 
 
-@inlined
-def conclude(status: int, row: Vector, k: int, nominal: Vector, action: Vector, rounds: bool) -> int:
-    """Returns the status, marked if the filter holds the system still against the nominal action.
-
-    `rounds` says that the action will become float32, which must not take it out of its bounds.
-    """
-    _, _, low, high = parts(row, len(action), k)
-    for j in range(len(action) if rounds else 0):
-        if np.float32(action[j]) < low[j]:
-            action[j] += HALF_FLOAT32_STEP * abs(action[j])
-        elif np.float32(action[j]) > high[j]:
-            action[j] -= HALF_FLOAT32_STEP * abs(action[j])
-    if status == UNCHANGED:
-        return status
-    held = _squared_speed(row, action, low, high) < STALL * STALL * _squared_speed(row, nominal, low, high)
-    return status + STALLED * held
-
-
-@inlined
-def sidestep(
-    strength: float, row: Vector, columns: Vector, b: float, m: int, box: Box, nominal: Vector, action: Vector
-) -> None:
-    """Add one row's push to the action; see `sidestep.py`. With no columns, the row is dense."""
-    (low, high), excess, squares = box, -b, 0.0
-    for e in range(len(row)):
-        j = columns[e] if len(columns) else e
-        excess, squares = excess + row[e] * min(max(nominal[j], low[j]), high[j]), squares + row[e] * row[e]
-    for e in range(len(row) if excess > 0.0 and squares > 0.0 else 0):
-        j, place = columns[e] if len(columns) else e, e % m
-        turned = row[e + 1] / math.sqrt(place + 1) if place + 1 < m else 0.0
-        turned -= row[e - 1] / math.sqrt(place) if place else 0.0
-        action[j] += strength * min(max(turned * excess / squares, low[j] - high[j]), high[j] - low[j])
-
-
-@helper
-def _choose(choices: Matrix, A: Matrix, b: Vector, nominal: Vector, action: Vector) -> int:
-    """In place of the QP: the nearest allowed action with the least worst violation."""
-    least = math.inf
-    for rank in range(len(choices)):
-        choice, worst = choices[ranked(choices, nominal, rank)], 0.0
-        for r in range(len(A)):
-            worst = max(worst, (dot(A[r], choice) - b[r]) / max(norm(A[r]), 1e-100))
-        if worst < least:
-            least = worst
-            for j in range(len(choice)):
-                action[j] = choice[j]
-        if least == 0.0:
-            break
-    return RELAXED if least > 0.0 else UNCHANGED
+def memory_size(s: Settings) -> int:
+    return (s.block + 1) * (s.n + s.m + s.sample.size + s.plan_size) + workspace_size(s.k, s.m)
 
 
 @kernel
 def filter_step(
-    settings: Ints, reals: Floats, memory: Floats, states: Floats, actions: Floats, rounds: bool, report: Floats
+    numbers: Ints, tuning: Floats, memory: Floats, states: Floats, actions: Floats, rounds: bool, report: Floats
 ) -> int:
-    """Filter flat arrays of states and actions, the actions in place. Returns the last code, or an error.
+    """Filter flat arrays of states and actions, the actions in place. Returns the code with the worst status.
 
-    `reals` holds the solver's settings, the sidestep, the backup's first variant and the allowed actions.
-    If there are twice as many actions as states,
-    the second half holds their projections, made elsewhere.
-    `report`, unless empty, gets each sample's code and the projection's share of its action.
+    Each row of `report`, if it has any, gets a sample's answer and then, if it is wide enough, the sample.
     """
-    mode, block, n, m, k, width = settings[0], settings[1], settings[2], settings[3], settings[4], settings[5]
-    build_rows, scratch, stride = settings[6], settings[8], settings[15]
-    follow_plans, decide, plan, search, branches = settings[9], settings[10], settings[11], settings[12], settings[13]
-    tuning, strength, variant = vector(reals, 0, TUNING), reals[TUNING], vector(reals, TUNING + 1, 2)
-    choices = matrix(reals, TUNING + 3, (len(reals) - TUNING - 3) // m, m)
-    finite = True
+    s, finite = named(Settings, numbers), True
+    n, m, at = s.n, s.m, s.sample
     for i in range(len(states)):
         finite &= math.isfinite(states[i])
     for i in range(len(actions)):
@@ -121,51 +84,76 @@ def filter_step(
     if not finite:
         return REFUSED
 
-    batch, code = len(states) // n, 0
-    turned, codes = vector(memory, 0, m), vector(memory, m, block)
-    nominal, guard_at = matrix(codes, block, block, m), m + block * (1 + m + width)
-    w = workspace(vector(memory, len(memory) - scratch, scratch), k, m)
-    for first in range(0, batch, block):
-        count, parameters = min(block, batch - first), settings[7] + first * stride
-        x, u = matrix(states, first * n, count, n), matrix(actions, first * m, count, m)
-        rows = matrix(nominal, block * m, count, width)
-        run(build_rows, parameters, x, rows)
-        for s in range(count):
-            A, b, low, high = parts(rows[s], m, k)
-            codes[s] = UNCHANGED
+    batch, worst, settings = len(states) // n, 0, vector(numbers, 0, len(numbers))
+    for first in range(0, batch, s.block):
+        count, parameters = min(s.block, batch - first), s.parameters + first * s.stride
+        inputs = matrix(memory, 0, count, n + m)
+        samples = table_after(inputs, count, at.size)
+        plans = table_after(samples, count, s.plan_size)
+        scratch = table_after(plans, 1, s.plan_size + at.size)
+        for i in range(count):
+            copy(inputs[i], ZERO, vector(states, (first + i) * n, n), ZERO, n)
+            copy(inputs[i], n, vector(actions, (first + i) * m, m), ZERO, m)
+        run(s.pose, parameters, inputs, samples)
+
+        space = workspace(table_after(scratch, 1, 0)[0], s.k, m)
+        for i in range(count):
+            row = samples[i]
             for j in range(m):
-                nominal[s, j] = turned[j] = u[s, j]
-                if not low[j] <= high[j]:
+                if not row[at.low + j] <= row[at.high + j]:
                     return REFUSED
-            if len(actions) > batch * m:
-                for j in range(m):
-                    u[s, j] = actions[(batch + first + s) * m + j]
-            elif len(choices):
-                codes[s] = _choose(choices, matrix(A, 0, k if mode == PROJECT else 0, m), b, nominal[s], u[s])
-            elif mode != CERTIFY:
-                for r in range(k if strength else 0):
-                    sidestep(
-                        OWN_SIDESTEP * strength, A[r], integers(turned, 0, 0), b[r], m, (low, high), nominal[s], turned
-                    )
-                codes[s], _, _ = solve(w, ZERO, turned, A, b, (low, high), tuning, u[s])
-            for j in range(m):
-                codes[s] = max(codes[s], CORRECTED * (u[s, j] != nominal[s, j]))
+            if s.solves:
+                A, b = matrix(row, at.qp_A, s.k, m), vector(row, at.qp_b, s.k)
+                box, settled = (vector(row, at.qp_low, m), vector(row, at.qp_high, m)), vector(tuning, 0, len(tuning))
+                solution, solved = vector(row, at.qp_solution, m), vector(row, at.qp_report, MULTIPLIERS + s.k)
+                solve_and_report(space, vector(row, at.qp_target, m), A, b, box, settled, solution, solved)
+        if s.start:
+            _guard(settings, parameters, samples, plans, scratch[0])
 
-        plans, searches = matrix(memory, guard_at, count, plan), matrix(memory, guard_at + count * plan, count, search)
-        guard = guarding.Guarding(follow_plans, parameters, decide, variant, k, branches, x, u, rows, plans, searches)
-        if mode == GUARD:
-            guarding.check(guard)
-        elif mode == CERTIFY:
-            guarding.recover(guard, settings[14])
-
-        for s in range(count):
-            code, share = int(codes[s]), 1.0
-            feasible = FEASIBLE if code <= CORRECTED else 0
-            if mode != PROJECT and searches[s, guarding.STAGE] != guarding.ACCEPTED:
-                code = BACKUP if searches[s, guarding.STAGE] == guarding.CHANGED else UNSAFE
-                share = searches[s, guarding.SHARE]
-            lasting = mode != PROJECT and searches[s, guarding.CERTIFICATE] == guarding.FOR_EVER
-            code = feasible + LASTING * lasting + conclude(code, rows[s], k, nominal[s], u[s], rounds)
+        for i in range(count):
+            answer, action = scratch[0], vector(actions, (first + i) * m, m)
+            run_one(s.conclude, samples[i], answer)
+            copy(action, ZERO, answer, s.answer.action, m)
+            if rounds:
+                keep_within_as_float32(action, vector(samples[i], at.low, m), vector(samples[i], at.high, m))
+            code = int(answer[s.answer.code])
+            worst = code if code % s.statuses >= worst % s.statuses else worst
             if len(report):
-                report[first + s, 0], report[first + s, 1] = code, share
-    return code
+                width = report.shape[1]
+                kept = vector(report, (first + i) * width, width)
+                copy(kept, ZERO, answer, ZERO, s.answer.size)
+                copy(kept, s.answer.size, samples[i], ZERO, width - s.answer.size)
+    return worst
+
+
+@helper
+def _guard(settings: Vector, parameters: int, samples: Matrix, plans: Matrix, scratch: Vector) -> None:
+    """Roll out the plans of all the searches that are still open, and let each decide, until none is."""
+    s = named(Settings, settings)
+    stage, searching, first = s.sample.search_stage, True, True
+    run(s.start, ZERO, samples, plans)
+    while searching:
+        run(s.roll_out, parameters, plans, plans)
+        searching = False
+        for i in range(len(samples)):
+            sample, plan = samples[i], plans[i]
+            if first and plan[0] > 0.0:  # what `decide` would find, and nearly always does, at a tenth of its cost
+                sample[stage], sample[s.sample.search_certificate] = s.accepted, plan[0]
+            elif sample[stage] < s.accepted:
+                copy(scratch, ZERO, plan, ZERO, s.plan_size)
+                copy(scratch, s.plan_size, sample, ZERO, len(sample))
+                run_one(s.decide, scratch, scratch)
+                copy(sample, ZERO, scratch, s.plan_size, s.search_size)
+                if sample[stage] < s.accepted:
+                    copy(plan, ZERO, scratch, ZERO, s.plan_size)
+                    searching = True
+        first = False
+
+
+@inlined
+def keep_within_as_float32(action: Vector, low: Vector, high: Vector) -> None:
+    for j in range(len(action)):
+        if np.float32(action[j]) < low[j]:
+            action[j] += HALF_FLOAT32_STEP * abs(action[j])
+        elif np.float32(action[j]) > high[j]:
+            action[j] -= HALF_FLOAT32_STEP * abs(action[j])

@@ -9,16 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from .._arrays import Floats, to_floats
-from ..barriers import ChainedBarrier, ScaledBarrier, default_rate
+from ..barriers import HighOrderCBF, ScaledReciprocalCBF, default_rate
 from ..solver import DYS
 from ..systems import AnySystem, System
-from ..systems.reports import REPORTS_NEED_NO_GUARD
-from .base import SafetyFilter
+from .base import DEFAULT_SOLVER, SafetyFilter, check_filterable
 from .gains import as_gain
 
 Gain: TypeAlias = float | Tensor
-
-_DEFAULT_SOLVER = DYS()
 
 
 class DYSFilter(SafetyFilter):
@@ -29,11 +26,7 @@ class DYSFilter(SafetyFilter):
         alpha: How fast a margin may shrink, per second, at most 1/dt: one gain, or one per link of the
             longest chain. By default it follows from dt.
         learnable: Make the gains parameters; see `parameters`. So is any tensor that requires a gradient.
-        guard: Whether to certify each action. Without the guard there is no promise of safety.
-        solver: How the projection is solved and differentiated.
-        sidestep: How hard a blocked action is pushed to the right, against deadlock, in units of the
-            correction (a tenth of it at an obstacle). By default 1.5 for a `MultiAgentSystem` with the guard
-            on, and otherwise 0.
+        guard, solver, sidestep, weights: As for `SafetyFilter`.
         cap_gains: Lower the gains at each state to what the action bounds can keep up with. By default it does for
             one agent with no guard, unless `alpha` is given.
     """
@@ -45,19 +38,22 @@ class DYSFilter(SafetyFilter):
         alpha: Gain | Sequence[float] | None = None,
         learnable: bool = False,
         guard: bool = True,
-        solver: DYS = _DEFAULT_SOLVER,
+        solver: DYS = DEFAULT_SOLVER,
         sidestep: float | None = None,
+        weights: Sequence[float] | None = None,
         cap_gains: bool | None = None,
     ) -> None:
-        links, dt = max(1, *_checked(system, guard).relative_degrees), system.dt
+        check_filterable(system, guard)
+        links, dt = max(1, *system.relative_degrees), system.dt
         rates = _rates("alpha", _default_rate(system) if alpha is None else alpha, dt)
         if rates.shape not in ((), (1,), (links,)):
             raise ValueError(f"The longest chain has {links} link(s), so alpha takes one gain or {links}, not {alpha}.")
         gain = as_gain(
             alpha if getattr(alpha, "requires_grad", False) else np.broadcast_to(rates, links).tolist(), learnable
         )
-        capped = _caps(system, cap_gains, not guard and alpha is None)
-        super().__init__(system, ChainedBarrier(gain), guard, solver, sidestep, capped, {"alpha": (1e-4 / dt, 1 / dt)})
+        self._cap_gains = _caps(system, cap_gains, not guard and alpha is None)
+        self._ranges = {"alpha": (1e-4 / dt, 1 / dt)}
+        super().__init__(system, HighOrderCBF(gain), guard=guard, solver=solver, sidestep=sidestep, weights=weights)
 
 
 class ScaledFilter(SafetyFilter):
@@ -71,11 +67,7 @@ class ScaledFilter(SafetyFilter):
             follows the margin, as about 1/(2γ·|h|), which suits margins in any units.
         learnable: Make γ, δ and, if one is given, κ parameters; see `parameters`. So is any tensor that
             requires a gradient.
-        guard: Whether to certify each action. Without the guard there is no promise of safety.
-        solver: How the projection is solved and differentiated.
-        sidestep: How hard a blocked action is pushed to the right, against deadlock, in units of the
-            correction (a tenth of it at an obstacle). By default 1.5 for a `MultiAgentSystem` with the guard
-            on, and otherwise 0.
+        guard, solver, sidestep, weights: As for `SafetyFilter`.
         cap_gains: Lower the gains at each state to what the action bounds can keep up with. By default it does for
             one agent with no guard, unless `gamma` is given.
     """
@@ -89,12 +81,14 @@ class ScaledFilter(SafetyFilter):
         kappa: Gain | None = None,
         learnable: bool = False,
         guard: bool = True,
-        solver: DYS = _DEFAULT_SOLVER,
+        solver: DYS = DEFAULT_SOLVER,
         sidestep: float | None = None,
+        weights: Sequence[float] | None = None,
         cap_gains: bool | None = None,
     ) -> None:
-        dt = _checked(system, guard).dt
-        capped = _caps(system, cap_gains, not guard and gamma is None)
+        check_filterable(system, guard)
+        dt = system.dt
+        self._cap_gains = _caps(system, cap_gains, not guard and gamma is None)
         gamma = _default_rate(system) / 2 if gamma is None else gamma
         if any(to_floats(gain).size != 1 for gain in (gamma, delta, kappa) if gain is not None):
             raise ValueError("gamma, delta and kappa are one number each.")
@@ -106,9 +100,9 @@ class ScaledFilter(SafetyFilter):
             )
         if kappa is not None and not 0 < kappa < math.inf:
             raise ValueError(f"kappa must be positive and finite, but is {kappa}. Leave it out for the default.")
-        barrier = ScaledBarrier(*(as_gain(gain, learnable) for gain in (gamma, delta, kappa)))
-        ranges = {"gamma": (1e-4 / dt, 1 / dt), "delta": (-0.999, 0.0), "kappa": (1e-9, 1e9)}
-        super().__init__(system, barrier, guard, solver, sidestep, capped, ranges)
+        barrier = ScaledReciprocalCBF(*(as_gain(gain, learnable) for gain in (gamma, delta, kappa)))
+        self._ranges = {"gamma": (1e-4 / dt, 1 / dt), "delta": (-0.999, 0.0), "kappa": (1e-9, 1e9)}
+        super().__init__(system, barrier, guard=guard, solver=solver, sidestep=sidestep, weights=weights)
 
 
 METHODS: dict[str, Callable[..., SafetyFilter]] = {
@@ -118,21 +112,11 @@ METHODS: dict[str, Callable[..., SafetyFilter]] = {
 }
 
 
-def make_filter(method: str, system: AnySystem, *, guard: bool = True, solver: DYS = _DEFAULT_SOLVER) -> SafetyFilter:
+def make_filter(method: str, system: AnySystem, *, guard: bool = True, solver: DYS = DEFAULT_SOLVER) -> SafetyFilter:
     """A method's filter by name, with its default gains."""
     if method not in METHODS:
         raise ValueError(f"Unknown filter {method!r}. Pass one of {', '.join(map(repr, METHODS))}, or a SafetyFilter.")
     return METHODS[method](system, guard=guard, solver=solver)
-
-
-def _checked(system: AnySystem, guard: bool) -> AnySystem:
-    if not isinstance(system, AnySystem):
-        raise TypeError(f"A filter needs a safe_wrappers.System, not a {type(system).__name__}.")
-    if guard and isinstance(system, System) and system.reports:
-        raise ValueError(REPORTS_NEED_NO_GUARD)
-    if system.h0 is None:
-        raise ValueError("This System has no margin to protect. Give it an h0, or put it in a MultiAgentSystem.")
-    return system
 
 
 def _caps(system: AnySystem, asked: bool | None, by_default: bool) -> bool:

@@ -1,7 +1,8 @@
-"""The routines behind one filter, built for one version of its system."""
+"""The machine code behind one filter, built for one version of its system."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -9,24 +10,31 @@ import numpy as np
 from torch import Tensor
 
 from .._arrays import Floats, Ints, reject
-from .._lock import locked
-from ..barriers import Barrier
+from .._runtime.call_kernels import RoutineFailed
+from .._runtime.compiler import LANES, compiled
+from .._runtime.lock import locked
+from .._runtime.pointer_kernels import flattened
+from ..barriers import Barrier, CustomCBF
 from ..guard.backup import Backup
-from ..guard.plan import FollowPlan
-from ..guard.search import Guard
+from ..guard.plan import BackupRollout
+from ..guard.search import ACCEPTED, Guard
 from ..guard.terminal import TerminalSets
 from ..guard.tuner import Tuner
-from ..solver.dense_kernels import workspace_size
+from ..solver.exact import Solution
 from ..solver.options import DYS, tuning
+from ..status import Status
 from ..systems import System
-from ..systems.backend import Routine
-from ..systems.compiler import LANES, compiled
-from ..systems.kernels import RoutineFailed
-from .kernels import CERTIFY, FEASIBLE, GUARD, PROJECT, UNSAFE, filter_step, memory_size
+from .kernels import AnswerAt, SampleAt, Settings, filter_step, memory_size
+from .result import STATUSES
 from .rows import BuildRows, Rows
+from .step import Answer, Pose, Sample, Step
 
-Settings = tuple[Ints, Floats]
-"""The first two arguments of `kernels.filter_step`."""
+
+class Mode(Enum):
+    PROJECT = "the QP alone, as a layer"
+    UNGUARDED = "the QP alone, as a filter, for which a swarm's is solved in bounded time"
+    GUARD = "the QP, and then the guard"
+    CERTIFY = "the backup alone"
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class Method:
     solver: DYS
     sidestep: float
     cap_gains: bool
+    weights: tuple[float, ...] | None
 
 
 class Constraints(NamedTuple):
@@ -49,6 +58,26 @@ class Constraints(NamedTuple):
     high: Any
 
 
+class Outcome(NamedTuple):
+    """Of a batch, with a row per agent.
+
+    Attributes:
+        codes: See `result.encode`.
+        is_unsafe: Whether any status is `UNSAFE`.
+        shares, samples, constraints, solution: If they were to be kept: those of `Answer`, the whole records,
+            the QPs, and the solver's answers.
+        heeded: Whether each agent's nominal action went into its QP, if not all did.
+    """
+
+    codes: Ints
+    is_unsafe: bool
+    shares: Any = None
+    samples: Any = None
+    constraints: Any = None
+    solution: Any = None
+    heeded: Any = None
+
+
 class Program(Protocol):
     """States and actions are contiguous tables with a row per agent, whatever their batch shape was."""
 
@@ -57,13 +86,8 @@ class Program(Protocol):
 
     def is_trainable(self) -> bool: ...
 
-    def filter(self, states: Floats, actions: Floats, rounds: bool, projected: Floats | None = None) -> Floats:
-        """Filters the actions in place. Returns each agent's code, and the projection's share of its action.
-
-        `rounds` says that they will become float32. `projected` takes the place of the program's own solve.
-        """
-
-    def certifies(self, states: Floats) -> Any: ...
+    def run(self, mode: Mode, states: Floats, actions: Floats, rounds: bool = False, keep: bool = False) -> Outcome:
+        """Filters the actions in place. `rounds` says that they will become float32."""
 
     def constraints(self, states: Floats, differentiable: Tensor | None = None) -> Constraints:
         """Arrays; or, given the same states as a tensor, tensors with gradients to it and to the parameters."""
@@ -71,19 +95,26 @@ class Program(Protocol):
 
 class SingleProgram:
     def __init__(self, system: System, method: Method) -> None:
-        self._system, self._backend = system, system.backend()
-        self._tuner: Tuner | None = None
+        self.system, self.method, self._backend = system, method, system.backend()
         model, structure = self._backend.model, system.structure
-        regulator = Backup.of(system, structure).regulator if method.guard and not model.choices else None
-        build = BuildRows(
-            method.barrier, structure, structure.degrees, method.guard, regulator, capped=method.cap_gains
+        lqr = Backup.of(system, structure).lqr if method.guard and not model.choices else None
+        if isinstance(method.barrier, CustomCBF):  # which expects the margins as they were written
+            lqr = None
+        self._rows = BuildRows(method.barrier, structure, structure.degrees, method.guard, lqr, capped=method.cap_gains)
+        self._scales = tuple(np.sqrt(method.weights or np.ones(model.m)).tolist())
+        self.sample, self._answer = (
+            Sample.layout(model, len(structure.owners)),
+            Answer.layout(model.m).offsets(AnswerAt),
         )
-        self.method, self.rows = method, self._backend.routine(build, model.n)
+        self.pose = self._backend.routine(
+            Pose(self.sample, self._rows, method.sidestep, self._scales), model.n + model.m
+        )
         # Blocks bound the memory. Compiled code wants them to fit the cache, and torch wants them large.
         self._block, self._memory = 128 if system.compiled else 1024, np.zeros(0)
-        self._atomic, self._columns = system.compiled and not system.simulated, Rows.columns(model)
-        self._mode, self._settings = GUARD if method.guard else PROJECT, cache(self._lay_out)
-        self.filtering = self._settings(self._mode, many=False)
+        self._atomic, self._tuning = system.compiled and not system.simulated, tuning(method.solver)
+        self._tuner: Tuner | None = None
+        self._settings = cache(self._lay_out)
+        self.filtering = self._settings(Mode.GUARD if method.guard else Mode.UNGUARDED, many=False)
         if method.guard and (tracking := TerminalSets.of(system, structure).tracking) and tracking.reserve >= 1:
             warnings.warn(
                 f"The inputs cannot resist disturbance={list(model.disturbance)}: holding the system against it "
@@ -93,75 +124,79 @@ class SingleProgram:
             )
 
     def is_current(self) -> bool:
-        return self._system.backend() is self._backend and (self._tuner is None or self._tuner.is_current())
+        return self.system.backend() is self._backend and (self._tuner is None or self._tuner.is_current())
 
     def is_trainable(self) -> bool:
         return self._backend.is_trainable()
 
-    def filter(self, states: Floats, actions: Floats, rounds: bool, projected: Floats | None = None) -> Floats:
-        if projected is None:
-            return self._run_batch(self._mode, states, actions, rounds)
-        both = np.concatenate([actions, projected])
-        report = self._run_batch(self._mode, states, both, rounds)
-        actions[:] = both[: len(actions)]
-        return report
-
-    def project(self, states: Floats, actions: Floats) -> None:
-        """The projection alone, in place."""
-        self._run_batch(PROJECT, states, actions, rounds=False)
-
-    def certifies(self, states: Floats) -> Any:
-        idle = np.zeros((len(states), self._backend.model.m))
-        return self._run_batch(CERTIFY, states, idle, rounds=False)[:, 0] % FEASIBLE != UNSAFE
-
-    def constraints(self, states: Floats, differentiable: Tensor | None = None) -> Constraints:
-        check_finite(states)
-        table = (
-            self.rows(states, own_parameters=True)
-            if differentiable is None
-            else self.rows.differentiable(differentiable)
+    def run(self, mode: Mode, states: Floats, actions: Floats, rounds: bool = False, keep: bool = False) -> Outcome:
+        start = self._answer.size
+        report = np.empty((len(states), start + keep * self.sample.size))
+        worst = self.call(
+            self._settings(mode, many=len(states) >= LANES), states.ravel(), actions.ravel(), rounds, report
         )
-        A, b, low, high = (table[:, columns] for columns in self._columns)
-        return Constraints(A.reshape(*b.shape, self._backend.model.m), b, low, high)
+        if worst < 0:
+            refuse(states, actions)
+        codes, is_unsafe = report[:, self._answer.code].astype(np.int64), worst % STATUSES == Status.UNSAFE
+        if not keep:
+            return Outcome(codes, is_unsafe)
+        samples, wanted = report[:, start:], ("qp_A", "qp_b", "low", "high", "qp_solution", "qp_report")
+        A, b, low, high, *solution = (samples[:, self.sample.span(name)].copy() for name in wanted)
+        A = A.reshape(*b.shape, low.shape[1])
+        constraints = Constraints(A * self._scales if self.method.weights else A, b, low, high)
+        return Outcome(codes, is_unsafe, report[:, self._answer.share], samples, constraints, Solution(*solution))
 
-    def run(self, settings: Settings, states: Floats, actions: Floats, rounds: bool, report: Floats) -> int:
+    def call(self, settings: Ints, states: Floats, actions: Floats, rounds: bool, report: Floats) -> int:
         """See `kernels.filter_step`."""
         # Compiled code holds the interpreter lock throughout; torch lets other threads in.
         memory = self._memory if self._atomic else self._memory.copy()
         try:
-            return filter_step(settings[0], settings[1], memory, states, actions, rounds, report)
+            return filter_step(settings, self._tuning, memory, states, actions, rounds, report)
         except RoutineFailed:
             raise self._backend.failure from None
 
-    @property
-    def guarding(self) -> tuple[Guard, Routine]:
-        """The guard's two formulas: its decisions, and the routine that follows its plans."""
-        system, model = self._system, self._backend.model
-        follow = FollowPlan.of(system, system.structure)
-        self._tuner = follow.backup.tuner
-        return Guard.of(model, follow), self._backend.routine(follow, follow.size(model), repeats=True)
-
-    def _run_batch(self, mode: int, states: Floats, actions: Floats, rounds: bool) -> Floats:
-        settings, report = self._settings(mode, many=len(states) >= LANES), np.empty((len(states), 2))
-        if self.run(settings, states.ravel(), actions.ravel(), rounds, report) < 0:
-            explain(states, actions)
-        return report
+    def constraints(self, states: Floats, differentiable: Tensor | None = None) -> Constraints:
+        check_finite(states)
+        routine = self._backend.routine(self._rows, self._backend.model.n)
+        table = routine(states) if differentiable is None else routine.differentiable(differentiable)
+        rows = Rows.layout(self._backend.model).unpack(table)
+        return Constraints(rows.A, rows.b, rows.low, rows.high)
 
     @locked
-    def _lay_out(self, mode: int, many: bool) -> Settings:
-        model, method, guarding = self._backend.model, self.method, [0] * 6
-        variant: tuple[float, ...] = (0.0, 0.0)
-        if mode != PROJECT:
-            guard, plans = self.guarding
-            decide, variant = compiled(guard, sum(guard.sizes)), guard.variants[0]
-            guarding = [plans.handle(self._block if many else 1)[0], decide.address, plans.width, sum(guard.sizes)]
-            guarding += [self._system.structure.branches, guard.recovery]
-        size = memory_size(model.m, model.k, self._block, self.rows.width + sum(guarding[2:4]))
-        self._memory = np.zeros(max(size, len(self._memory)))
-        sizes = self._block, model.n, model.m, model.k, self.rows.width
-        numbers = [mode, *sizes, *self.rows.handle(1), workspace_size(model.k, model.m), *guarding]
-        numbers.append(self._backend.stride)
-        return np.array(numbers), np.r_[tuning(method.solver), method.sidestep, variant, np.ravel(model.choices)]
+    def step(self, mode: Mode) -> tuple[Step, BackupRollout | None]:
+        """The formulas that need no model, and the one that rolls plans out."""
+        system, structure = self.system, self.system.structure
+        if mode in (Mode.PROJECT, Mode.UNGUARDED):
+            return Step(self.sample, None, self._scales, structure.owners), None
+        follow = BackupRollout.of(system, structure)
+        guard = replace(Guard.of(self._backend.model, follow), backup_alone=mode is Mode.CERTIFY)
+        self._tuner = follow.backup.tuner
+        return Step(self.sample, guard, self._scales, structure.owners), follow
+
+    @locked
+    def _lay_out(self, mode: Mode, many: bool) -> Ints:
+        model, (step, follow), sample = self._backend.model, self.step(mode), self.sample
+        pose, parameters = self.pose.handle(1)
+        settings = Settings(
+            *(self._block, model.n, model.m, model.k, sample.offsets(SampleAt), self._answer, STATUSES),
+            solves=mode is not Mode.CERTIFY and not model.choices,
+            parameters=parameters,
+            stride=self._backend.stride,
+            pose=pose,
+            conclude=compiled(Step.conclude, step, sample.size).address,
+        )
+        if step.guard and follow:
+            plan = step.guard.plan.size
+            settings = settings._replace(
+                start=compiled(Step.start, step, sample.size).address,
+                roll_out=follow.routine(self._backend).handle(self._block if many else 1)[0],
+                decide=compiled(Step.decide, step, plan + sample.size).address,
+                plan_size=plan,
+                search_size=sample.span("search").stop,
+                accepted=ACCEPTED,
+            )
+        self._memory = np.zeros(max(memory_size(settings), len(self._memory)))
+        return flattened(settings)
 
 
 def check_finite(states: Floats) -> None:
@@ -169,7 +204,7 @@ def check_finite(states: Floats) -> None:
         reject(~np.isfinite(states), 1, "The state is NaN or infinite", "Check the environment, or reset it.")
 
 
-def explain(states: Floats, actions: Floats) -> NoReturn:
+def refuse(states: Floats, actions: Floats) -> NoReturn:
     """Raise for the values that a kernel has refused."""
     check_finite(states)
     reject(~np.isfinite(actions), 1, "The action is NaN or infinite", "Check the policy; it may have diverged.")

@@ -2,35 +2,39 @@
 
 The push is the row's own correction, turned a right angle in each agent's inputs. All agents turn the same
 way, so a head-on pair passes and a ring becomes a roundabout. At an obstacle, which does not give way, a
-tenth of that breaks the tie and leaves the side to the policy. `kernels.sidestep` is the compiled form.
+tenth of that breaks the tie and leaves the side to the policy.
 """
 
 import torch
 from torch import Tensor
 
 from ..solver import SparseRows
-from .kernels import OWN_SIDESTEP
-from .program import Constraints
+
+AT_OBSTACLES = 0.1
 
 
-def sidestepped(action: Tensor, constraints: Constraints, m: int, strength: float) -> Tensor:
-    """For a flat batch of actions whose agents have m inputs each."""
-    A, *others = constraints
-    values = torch.as_tensor(A.values if type(A) is SparseRows else A)
-    columns = torch.as_tensor(A.columns) if type(A) is SparseRows else torch.arange(m).expand(values.shape)
-    b, low, high = map(torch.as_tensor, others)
-    start, places = action.to("cpu", torch.float64), columns.flatten(1)
+def sidestepped(
+    action: Tensor, A: Tensor | SparseRows, b: Tensor, low: Tensor, high: Tensor, strength: float
+) -> Tensor:
+    """For one action or a batch. Sparse rows span the inputs of two agents, or those of one agent twice."""
+    if isinstance(A, Tensor):
+        each = pushes(A.shape[-1], A, b, *(values[..., None, :] for values in (action, low, high)))
+        return action + strength * AT_OBSTACLES * each.sum(dim=-2)
+    places = A.columns.flatten(-2)
+    gathered = (values.gather(-1, places).view(A.values.shape) for values in (action, low, high))
+    m = A.values.shape[-1] // 2
+    shares = torch.where(A.columns[..., :1] == A.columns[..., m : m + 1], A.values.new_tensor(AT_OBSTACLES), 1.0)
+    return action.scatter_add(-1, places, (strength * shares * pushes(m, A.values, b, *gathered)).flatten(-2))
 
-    def at_rows(table: Tensor) -> Tensor:
-        return table.gather(1, places).view(values.shape)
 
-    excess = ((values * at_rows(start.clamp(low, high))).sum(dim=2) - b).relu()
-    squares = (values**2).sum(dim=2)
-    corrections = (-values * (excess / torch.where(squares > 0, squares, 1.0))[..., None]).unflatten(2, (-1, m))
-    weights = torch.diag(torch.arange(1, m, dtype=torch.float64).rsqrt(), 1)
-    width = at_rows(high - low)
-    pushes = (corrections @ (weights - weights.T)).flatten(2).clamp(-width, width)
-    if type(A) is not SparseRows:
-        return start.add(pushes.sum(dim=1), alpha=strength * OWN_SIDESTEP)
-    alone = columns[..., :1] == columns[..., -m:][..., :1]
-    return start.scatter_add(1, places, strength * torch.where(alone, OWN_SIDESTEP * pushes, pushes).flatten(1))
+def pushes(m: int, A: Tensor, b: Tensor, action: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Each row's, on the inputs that it spans, of which each agent has m."""
+    excess, squares = ((A * action.clamp(low, high)).sum(dim=-1) - b).relu(), (A * A).sum(dim=-1)
+    corrections: Tensor = (-A * (excess / torch.where(squares > 0, squares, 1.0))[..., None]).unflatten(-1, (-1, m))
+    turn = torch.diag(torch.arange(1, m, dtype=torch.float64).rsqrt(), 1)
+    return (corrections @ (turn - turn.T)).flatten(-2).clamp(low - high, high - low)
+
+
+def push_of_row(m: int, row: Tensor) -> Tensor:
+    """A formula for a swarm's kernel. It takes A, the action and the two bounds, for 2m inputs, and then b."""
+    return pushes(m, row[: 2 * m], row[-1], *row[2 * m : -1].chunk(3))

@@ -1,17 +1,18 @@
-"""What comes before and after a swarm's solve and guard: gathering its rows, steering, and each agent's verdict."""
+"""The driver of `swarm_step`: it gathers a swarm's rows for the solver, and each agent's answer after the guard."""
 
 import math
 from typing import NamedTuple
 
 from .._arrays import Floats, Ints
-from .._jit import helper, inlined, kernel
-from .._span_kernels import ZERO, Matrix, Vector, integers, matrix, vector
-from ..guard import swarm_kernels as guarding
-from ..solver.batch_kernels import MULTIPLIERS, STATUS
-from ..solver.dense_kernels import CORRECTED, RELAXED, UNCHANGED, UNCONVERGED
-from ..systems.kernels import run
+from .._runtime.call_kernels import run, run_one
+from .._runtime.jit import helper, inlined, kernel
+from .._runtime.pointer_kernels import ZERO, Matrix, Vector, integers, matrix, named, table_after, vector
+from ..guard.plan import FOR_EVER, FOR_HORIZON
+from ..solver.dense_kernels import CORRECTED, MULTIPLIERS, RELAXED, STATUS, UNCONVERGED
+from ..solver.vector_kernels import copy
 from ..systems.neighbour_kernels import BALL, RADIUS, distance_squared, fit, overlapping, search_size
-from .kernels import BACKUP, FEASIBLE, LASTING, OWN_SIDESTEP, UNSAFE, conclude, parts, sidestep
+from .kernels import AnswerAt, keep_within_as_float32
+from .sidestep import AT_OBSTACLES
 
 DONE, REFUSED, MORE_PAIRS, MORE_ROWS, BEYOND_REACH = range(5)
 PADDING = -1
@@ -19,31 +20,80 @@ NUDGE = 1e-6
 CRAMPED = 0.5  # share of its buffer, below which a margin gives its agents a way to retreat
 
 
+class AgentAt(NamedTuple):
+    size: int
+    search_certificate: int
+    A: int
+    b: int
+    low: int
+    high: int
+    leeway: int
+    ball: int
+    nominal: int
+    proposal: int
+    solved: int
+    binding: int
+    way_out: int
+    can_retreat: int
+    doomed: int
+    rival: int
+
+
+class PairAt(NamedTuple):
+    size: int
+    A: int
+    b: int
+    leeway: int
+
+
+class Settings(NamedTuple):
+    agents: int
+    n: int
+    m: int
+    k: int
+    pair_k: int
+    first_pair_margin: int  # in the numbering that users see
+    block: int  # pairs in one call
+    agent: AgentAt
+    pair: PairAt
+    answer: AnswerAt
+    guarded: int
+    pose: int  # addresses of machine code, and of its parameters
+    own_parameters: int
+    pose_pair: int
+    pair_parameters: int
+    push: int
+    conclude: int
+    pairs: int  # room in the list of pairs
+
+
 class Joint(NamedTuple):
     """One swarm's rows so far. Each spans the inputs of two agents, or those of one agent twice."""
 
+    settings: Vector
+    agents: Matrix
     values: Matrix
     columns: Matrix
     b: Vector
     margins: Vector  # which of the agent's or the pair's margins a row stands for
     low: Vector
     high: Vector
-    notes: Matrix  # the guard's
 
 
-def memory_size(agents: int, n: int, m: int, k: int, block: int, pairs: int) -> int:
-    return agents * BALL + (block + 1) * (2 * n + k * (2 * m + 2)) + 2 * pairs + search_size(agents)
+def memory_size(s: Settings) -> int:
+    return s.agents * BALL + (s.block + 1) * (2 * s.n + s.pair.size) + 2 * s.pairs + search_size(s.agents)
 
 
 @helper
-def _note_the_way_out(notes: Matrix, i: int, j: int, row: Vector, crossed: bool) -> None:
-    m, squares = len(notes[0]) - guarding.NOTES, 1e-300
+def _note_the_way_out(settings: Vector, agents: Matrix, i: int, j: int, row: Vector, crossed: bool) -> None:
+    s, squares = named(Settings, settings), 1e-300
     for e in range(len(row)):
         squares += row[e] * row[e]
-    for e in range(len(row)):
-        note = notes[i if e < m else j]
-        note[guarding.NOTES + e % m] -= row[e] / math.sqrt(squares) * (1e3 if crossed else 1.0)
-        note[guarding.UNSAFE] = max(note[guarding.UNSAFE], 1.0 * crossed)
+    for e in range(len(row) if s.guarded else 0):
+        agent = agents[i if e < s.m else j]
+        agent[s.agent.way_out + e % s.m] -= row[e] / math.sqrt(squares) * (1e3 if crossed else 1.0)
+        if crossed:
+            agent[s.agent.doomed], agent[s.agent.rival] = 1.0, (i != j) * (1 + (j if e < s.m else i))
 
 
 @inlined
@@ -51,7 +101,7 @@ def _add_row(joint: Joint, count: int, i: int, j: int, row: Vector, b: float, in
     """Keep a row unless every action within the bounds meets it. The last place is scratch, for those with no room."""
     m, largest = len(joint.values[0]) // 2, 0.0
     if leeway < CRAMPED:
-        _note_the_way_out(joint.notes, i, j, row, leeway < 0.0)
+        _note_the_way_out(joint.settings, joint.agents, i, j, row, leeway < 0.0)
     for e in range(len(row)):
         column = i * m + e if e < m else j * m + e - m
         largest += max(row[e] * joint.high[column], row[e] * joint.low[column]) if row[e] else 0.0
@@ -66,35 +116,35 @@ def _add_row(joint: Joint, count: int, i: int, j: int, row: Vector, b: float, in
 
 
 @inlined
-def _is_crossed(result: Vector, m: int, k: int, blindly: bool) -> bool:
+def _is_crossed(s: Settings, pair: Vector, blindly: bool) -> bool:
     """Whether one of a pair's margins is; `blindly`, with a row that gives no direction, as on the same spot."""
     crossed = False
-    for r in range(k):
-        if result[k * (2 * m + 1) + r] < 0.0:
+    for r in range(s.pair_k):
+        if pair[s.pair.leeway + r] < 0.0:
             steers = False
-            for e in range(2 * m if blindly else 0):
-                steers |= result[r * 2 * m + e] != 0.0
+            for e in range(2 * s.m if blindly else 0):
+                steers |= pair[s.pair.A + r * 2 * s.m + e] != 0.0
             crossed |= not steers
     return crossed
 
 
 @helper
-def _pair_rows(numbers: Vector, states: Matrix, pairs: Vector, table: Matrix, results: Matrix) -> None:
-    n, m, k, routine, parameters = numbers[1], numbers[2], numbers[4], numbers[8], numbers[9]
+def _pose_pairs(settings: Vector, states: Matrix, pairs: Vector, table: Matrix, results: Matrix) -> None:
+    s = named(Settings, settings)
+    n, nudged = s.n, table_after(results, 1, s.pair.size)
     for p in range(len(table)):
         row, first, second = table[p], states[pairs[2 * p]], states[pairs[2 * p + 1]]
         for e in range(n):
             row[e], row[n + e] = first[e], second[e]
-    run(routine, parameters, table, results)
-    nudged = vector(results, len(results) * len(results[0]), len(results[0]))
+    run(s.pose_pair, s.pair_parameters, table, results)
     for p in range(len(table)):
-        if _is_crossed(results[p], m, k, True):
+        if _is_crossed(s, results[p], True):
             for e in range(2 * n):  # each agent by its own amount, so that a pile opens in all directions
                 angle = (1 + pairs[2 * p + e // n]) * (2.4 + e % n)
                 table[p, e] += NUDGE * (1.0 + abs(table[p, e])) * math.sin(angle)
-            run(routine, parameters, matrix(table[p], 0, 1, 2 * n), matrix(nudged, 0, 1, len(nudged)))
-            for e in range(k * (2 * m + 1)):
-                results[p, e] = nudged[e]
+            run(s.pose_pair, s.pair_parameters, matrix(table[p], 0, 1, 2 * n), nudged)
+            copy(results[p], s.pair.A, nudged[0], s.pair.A, s.pair_k * 2 * s.m)
+            copy(results[p], s.pair.b, nudged[0], s.pair.b, s.pair_k)
 
 
 @kernel
@@ -104,169 +154,177 @@ def find_rows(
     stretch: float,
     memory: Floats,
     states: Floats,
-    own: Floats,
-    notes: Floats,
+    agents: Floats,
     bounds: Floats,
     values: Floats,
     columns: Ints,
     b: Floats,
     margins: Ints,
 ) -> tuple[int, int]:
-    """Fill `own` with each agent's `AgentRows`, and the other tables with each swarm's joint problem.
+    """Fill in each agent's record, and the other tables with each swarm's joint QP.
 
-    In the guard's notes, which start as zeros, it marks agents that are past a margin, and sums the ways out.
     Returns the outcome, and the most rows (or pairs) that a swarm has.
     """
-    agents, n, m, k, pair_k, block = numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5]
-    (batch, room), width, flat = b.shape, own.shape[1], vector(states, 0, states.size)
+    s, (batch, room), flat = named(Settings, numbers), b.shape, vector(states, 0, states.size)
+    count, n, m, at, settings = s.agents, s.n, s.m, s.agent, vector(numbers, 0, len(numbers))
     for e in range(len(flat)):
         if not math.isfinite(flat[e]):
             return REFUSED, 0
-    balls = matrix(memory, 0, agents, BALL)
-    scratch, pair_width = vector(balls, agents * BALL, 0), pair_k * (2 * m + 2)
-    pairs = integers(scratch, (block + 1) * (2 * n + pair_width), 2 * numbers[10])
-    search = vector(scratch, (block + 1) * (2 * n + pair_width) + len(pairs), 0)
-
-    most = ZERO
-    for s in range(batch):
-        x, agent_rows = matrix(states, s * agents * n, agents, n), matrix(own, s * agents * width, agents, width)
+    balls = matrix(memory, 0, count, BALL)
+    scratch = table_after(balls, s.block + 1, 2 * n + s.pair.size)
+    pairs = integers(table_after(scratch, 1, 0), 0, 2 * s.pairs)
+    search, most = vector(table_after(scratch, 1, 0), len(pairs), 0), ZERO
+    for swarm in range(batch):
+        x = matrix(states, swarm * count * n, count, n)
         joint = Joint(
-            matrix(values, s * room * 2 * m, room, 2 * m),
-            matrix(columns, s * room * 2 * m, room, 2 * m),
-            vector(b, s * room, room),
-            vector(margins, s * room, room),
-            vector(bounds, s * agents * m, agents * m),
-            vector(bounds, (batch + s) * agents * m, agents * m),
-            matrix(notes, s * agents * notes.shape[1], agents, notes.shape[1]),
+            settings,
+            matrix(agents, swarm * count * at.size, count, at.size),
+            matrix(values, swarm * room * 2 * m, room, 2 * m),
+            matrix(columns, swarm * room * 2 * m, room, 2 * m),
+            vector(b, swarm * room, room),
+            vector(margins, swarm * room, room),
+            vector(bounds, swarm * count * m, count * m),
+            vector(bounds, (batch + swarm) * count * m, count * m),
         )
-        run(numbers[6], numbers[7], x, agent_rows)
-        count = ZERO
-        for i in range(agents):
-            row = agent_rows[i]
-            A, offsets, low, high = parts(row, m, k)
+        run(s.pose, s.own_parameters, x, joint.agents)
+        rows = ZERO
+        for i in range(count):
+            agent = joint.agents[i]
             for j in range(m):
-                joint.low[i * m + j], joint.high[i * m + j] = low[j], high[j]
-                if not low[j] <= high[j]:
+                joint.low[i * m + j], joint.high[i * m + j] = agent[at.low + j], agent[at.high + j]
+                if not agent[at.low + j] <= agent[at.high + j]:
                     return REFUSED, 0
-            for r in range(k):
-                count = _add_row(joint, count, i, i, A[r], offsets[r], r, row[width - BALL - m - k + r])
-            for e in range(BALL):
-                balls[i, e] = row[width - BALL + e]
+            for r in range(s.k):
+                rows = _add_row(
+                    joint, rows, i, i, vector(agent, at.A + r * m, m), agent[at.b + r], r, agent[at.leeway + r]
+                )
+            copy(balls[i], ZERO, agent, at.ball, BALL)
             balls[i, RADIUS] = reach / 2 + stretch * balls[i, RADIUS]
 
         found = overlapping(balls, search, pairs)
         if not fit(found, pairs):
             return MORE_PAIRS, found
-        for first in range(0, found, block):
-            size = min(block, found - first)
-            some, results = vector(pairs, 2 * first, 2 * size), matrix(scratch, block * 2 * n, size, pair_width)
-            _pair_rows(vector(numbers, 0, len(numbers)), x, some, matrix(scratch, 0, size, 2 * n), results)
+        for first in range(0, found, s.block):
+            size = min(s.block, found - first)
+            some, table = vector(pairs, 2 * first, 2 * size), matrix(scratch, 0, size, 2 * n)
+            results = table_after(table, size, s.pair.size)
+            _pose_pairs(settings, x, some, table, results)
             for p in range(size):
-                i, j, result = some[2 * p], some[2 * p + 1], results[p]
-                if _is_crossed(result, m, pair_k, False) and distance_squared(balls[i], balls[j]) > reach * reach:
-                    return BEYOND_REACH, i * agents + j
-                for r in range(pair_k):
-                    offset, leeway = result[pair_k * 2 * m + r], result[pair_k * (2 * m + 1) + r]
-                    count = _add_row(joint, count, i, j, vector(result, r * 2 * m, 2 * m), offset, r, leeway)
-        if count >= room:
-            return MORE_ROWS, count
-        joint.margins[count], most = PADDING, max(most, count)
+                i, j, pair = some[2 * p], some[2 * p + 1], results[p]
+                if _is_crossed(s, pair, False) and distance_squared(balls[i], balls[j]) > reach * reach:
+                    return BEYOND_REACH, i * count + j
+                for r in range(s.pair_k):
+                    row = vector(pair, s.pair.A + r * 2 * m, 2 * m)
+                    rows = _add_row(joint, rows, i, j, row, pair[s.pair.b + r], r, pair[s.pair.leeway + r])
+        if rows >= room:
+            return MORE_ROWS, rows
+        joint.margins[rows], most = PADDING, max(most, rows)
 
-    for s in range(batch):
+    for swarm in range(batch):
         padding = False
         for r in range(most):
-            padding |= margins[s, r] == PADDING
+            padding |= margins[swarm, r] == PADDING
             for e in range(2 * m if padding else 0):
-                values[s, r, e], columns[s, r, e], b[s, r], margins[s, r] = 0.0, 0, 1.0, PADDING
+                values[swarm, r, e], columns[swarm, r, e], b[swarm, r], margins[swarm, r] = 0.0, 0, 1.0, PADDING
     return DONE, most
 
 
 @kernel
 def steer(
+    numbers: Ints,
     strength: float,
+    memory: Floats,
+    agents: Floats,
     values: Floats,
     columns: Ints,
     b: Floats,
-    bounds: Floats,
-    nominal: Floats,
-    notes: Floats,
     actions: Floats,
 ) -> None:
-    """Add the sidestep to `actions`, which start as the nominal ones, and turn each way out into an action.
+    """Turn the nominal actions into the QP's targets, by the sidestep, and each way out into an action.
 
     An agent that is past a margin asks for its way out in place of what its policy wants.
     """
-    (count, m), (batch, rows) = actions.shape, b.shape
-    size = count * m // max(batch, 1)
-    for s in range(batch if strength else 0):
-        low, high = vector(bounds, s * size, size), vector(bounds, (batch + s) * size, size)
-        wish, u = vector(nominal, s * size, size), vector(actions, s * size, size)
+    s, (batch, rows) = named(Settings, numbers), b.shape
+    m, at = s.m, s.agent
+    own, targets, row = (
+        matrix(agents, 0, len(agents), at.size),
+        matrix(actions, 0, len(agents), m),
+        vector(memory, 0, 8 * m + 1),
+    )
+    for i in range(len(own)):
+        copy(own[i], at.nominal, targets[i], ZERO, m)
+    for swarm in range(batch if strength else 0):
         for r in range(rows):
-            row, places = vector(values, (s * rows + r) * 2 * m, 2 * m), vector(columns, (s * rows + r) * 2 * m, 2 * m)
-            share = OWN_SIDESTEP if places[0] == places[m] else 1.0
-            sidestep(share * strength, row, places, b[s, r], m, (low, high), wish, u)
-    for i in range(len(notes)):
-        way, longest = vector(notes, i * notes.shape[1] + guarding.NOTES, m), 0.0
+            pair = swarm * s.agents + columns[swarm, r, 0] // m, swarm * s.agents + columns[swarm, r, m] // m
+            copy(row, ZERO, vector(values, (swarm * rows + r) * 2 * m, 2 * m), ZERO, 2 * m)
+            for side in range(2):
+                for part, start in enumerate((at.nominal, at.low, at.high)):
+                    copy(row, (2 + 2 * part + side) * m, own[pair[side]], start, m)
+            row[8 * m] = b[swarm, r]
+            run_one(s.push, row, row)
+            for side in range(2):
+                for j in range(m):
+                    targets[pair[side], j] += (
+                        strength * (AT_OBSTACLES if pair[0] == pair[1] else 1.0) * row[side * m + j]
+                    )
+    for i in range(len(own) if s.guarded else 0):
+        agent, longest = own[i], 0.0
+        way = vector(agent, at.way_out, m)
         for j in range(m):
             longest = max(longest, abs(way[j]))
-        notes[i, guarding.CAN_RETREAT] = longest > 0.0
-        low, high = vector(bounds, i * m, m), vector(bounds, (count + i) * m, m)
+        agent[at.can_retreat] = longest > 0.0
         for j in range(m if longest > 0.0 else 0):
-            idle, end = min(max(0.0, low[j]), high[j]), high[j] if way[j] > 0.0 else low[j]
-            span = abs(end - idle) if math.isfinite(end) else 1.0 + abs(nominal[i, j])
+            low, high = agent[at.low + j], agent[at.high + j]
+            idle, end = min(max(0.0, low), high), high if way[j] > 0.0 else low
+            span = abs(end - idle) if math.isfinite(end) else 1.0 + abs(agent[at.nominal + j])
             way[j] = idle + way[j] / longest * span
-            if notes[i, guarding.UNSAFE]:
-                actions[i, j] = way[j]
+            if agent[at.doomed]:
+                targets[i, j] = way[j]
 
 
 @kernel
-def report_agents(
-    k: int,
+def answer_agents(
+    numbers: Ints,
     rounds: bool,
-    own: Floats,
+    agents: Floats,
     values: Floats,
     columns: Ints,
     b: Floats,
+    margins: Ints,
     solved: Floats,
-    nominal: Floats,
     proposals: Floats,
-    notes: Floats,
     actions: Floats,
-    report: Floats,
+    answers: Floats,
 ) -> None:
-    """Write each agent's code and the projection's share of its action.
-
-    `solved` has the solver's report on each swarm. With no `notes`, the guard is off.
-    """
-    (count, m), (batch, rows), width = actions.shape, b.shape, own.shape[1]
-    agents = count // max(batch, 1)
-    for i in range(count):
-        report[i, 0], report[i, 1] = UNCHANGED, max(notes[i, guarding.SHARE], 0.0) if len(notes) else 1.0
-        for j in range(m):
-            if proposals[i, j] != nominal[i, j]:
-                report[i, 0] = CORRECTED
-    for s in range(batch):
-        u = vector(proposals, s * agents * m, agents * m)
-        for r in range(rows if solved[s, STATUS] > CORRECTED else 0):
-            excess, size = -b[s, r], abs(b[s, r])
-            for e in range(2 * m):
-                excess += values[s, r, e] * u[columns[s, r, e]]
-                size += abs(values[s, r, e]) * (abs(u[columns[s, r, e]]) + 1e-3)
-            if excess > 1e-8 * size:
-                status = RELAXED if solved[s, STATUS] == RELAXED or solved[s, MULTIPLIERS + r] < 0.0 else UNCONVERGED
-                for i in (s * agents + columns[s, r, 0] // m, s * agents + columns[s, r, m] // m):
-                    report[i, 0] = max(report[i, 0], float(status))
-    lasting = False
-    for i in range(count):
-        if i % agents == 0:  # one agent that does not stop may reach any other in the end
-            lasting = len(notes) > 0
-            for j in range(i, i + agents if lasting else i):
-                lasting &= notes[j, guarding.RESTS] > 0.0
-        status = int(report[i, 0])
-        feasible = FEASIBLE if status <= CORRECTED else 0
-        if len(notes) and notes[i, guarding.UNSAFE]:
-            status, report[i, 1] = UNSAFE, 0.0
-        elif report[i, 1] < 1.0:
-            status = BACKUP
-        row, wish, action = vector(own, i * width, width), vector(nominal, i * m, m), vector(actions, i * m, m)
-        report[i, 0] = feasible + LASTING * lasting + conclude(status, row, k, wish, action, rounds)
+    """Share out each swarm's report, in `solved`, among the agents of its rows. Then write their answers."""
+    s, (batch, rows) = named(Settings, numbers), b.shape
+    m, at = s.m, s.agent
+    for swarm in range(batch):
+        own = matrix(agents, swarm * s.agents * at.size, s.agents, at.size)
+        u, lasting = vector(proposals, swarm * s.agents * m, s.agents * m), True
+        for r in range(rows):
+            i, j, multiplier = columns[swarm, r, 0] // m, columns[swarm, r, m] // m, solved[swarm, MULTIPLIERS + r]
+            excess, size = -b[swarm, r], abs(b[swarm, r])
+            for e in range(2 * m if solved[swarm, STATUS] > CORRECTED else 0):
+                excess += values[swarm, r, e] * u[columns[swarm, r, e]]
+                size += abs(values[swarm, r, e]) * (abs(u[columns[swarm, r, e]]) + 1e-3)
+            unmet = solved[swarm, STATUS] > CORRECTED and excess > 1e-8 * size
+            status = RELAXED if solved[swarm, STATUS] == RELAXED or multiplier < 0.0 else UNCONVERGED
+            for each in (i, j):
+                own[each, at.solved] = max(own[each, at.solved], float(status * unmet))
+                if multiplier:
+                    own[each, at.binding] = margins[swarm, r] + s.first_pair_margin * (i != j)
+        for i in range(s.agents):  # one agent that does not stop may reach any other in the end
+            lasting &= own[i, at.search_certificate] == FOR_EVER
+        for i in range(s.agents):
+            agent, first = own[i], swarm * s.agents + i
+            if not lasting:
+                agent[at.search_certificate] = min(agent[at.search_certificate], FOR_HORIZON)
+            if agent[at.rival]:
+                agent[at.binding] = max(agent[at.binding], s.first_pair_margin)
+            copy(agent, at.proposal, u, i * m, m)
+            answer, action = vector(answers, first * s.answer.size, s.answer.size), vector(actions, first * m, m)
+            run_one(s.conclude, agent, answer)
+            copy(action, ZERO, answer, s.answer.action, m)
+            if rounds:
+                keep_within_as_float32(action, vector(agent, at.low, m), vector(agent, at.high, m))

@@ -2,25 +2,41 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Floats
 from ..systems import Model, System
 from ..systems.model import finite_or
 from ..systems.structure import Structure
-from .kernels import RESERVE
 from .linear import inverse
-from .regulator import Regulator
+from .lqr import LQRBackup
 from .tuner import Tuner, tuned
+
+RESERVE = 0.99
+"""A proposal must leave the backup a little authority unused, to win back what rounding takes."""
+
+
+class Variant(NamedTuple):
+    """One way to use the backup. A state is recoverable if any of them is certified.
+
+    Attributes:
+        lookahead: Seconds in which it aims to stop.
+        straight: 1 to brake in a straight line.
+        controller: Which of the user's backups acts.
+    """
+
+    lookahead: Any
+    straight: Any = 0.0
+    controller: Any = 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Backup:
     structure: Structure
-    regulator: Regulator | None
+    lqr: LQRBackup | None
     tuner: Tuner | None = None
 
     @staticmethod
@@ -28,54 +44,67 @@ class Backup:
         backend = system.backend()
         return backend.once(structure, lambda: Backup(structure, *tuned(backend, structure, system.equilibrium)))
 
-    def __call__(self, model: Model, x: Tensor, authority: Tensor, lookahead: Tensor, straight: Tensor) -> Tensor:
+    def __call__(self, model: Model, x: Tensor, authority: Tensor, variant: Variant) -> Tensor:
         if not model.choices:
-            return self.smooth(model, x, authority, lookahead, straight)
+            return self.smooth(model, x, authority, variant)
         # Rounding decides between the allowed actions, so a hard brake must ask for well beyond the last of them.
-        action = self.smooth(model, x, 3 * authority, lookahead, straight)
-        if not model.backup and not self.regulator:
+        action = self.smooth(model, x, 3 * authority, variant)
+        if not model.backup and not self.lqr:
             action = action + _lean(model, x)
         return nearest_choice(model.choices, action)
 
-    def smooth(self, model: Model, x: Tensor, authority: Tensor, lookahead: Tensor, straight: Tensor) -> Tensor:
+    def smooth(self, model: Model, x: Tensor, authority: Tensor, variant: Variant) -> Tensor:
         """The action before it is rounded to one of the allowed ones."""
         if model.backup:
-            return model.backup(x)
-        if self.regulator:
-            return self.regulator(model, x, authority, lookahead / model.dt)
-        return stopping_action(model, self.structure, x, authority, lookahead, straight)
+            action, *others = model.backup(x).reshape(-1, model.m).unbind()
+            for index, other in enumerate(others, start=1):
+                action = torch.where(variant.controller == index, other, action)
+            return action
+        if self.lqr:
+            return self.lqr(model, x, authority, variant.lookahead / model.dt)
+        return stopping_action(model, self.structure, x, authority, variant.lookahead, variant.straight > 0)
 
     def usual(self, model: Model, x: Tensor) -> Tensor:
         """The action of the common variant, within the reserve."""
-        lookahead, straight = self.common_variant(model).tolist()
-        return self(model, x, torch.tensor(RESERVE), torch.tensor(lookahead), torch.tensor(straight > 0))
+        return self(model, x, torch.tensor(RESERVE), Variant(*torch.tensor(self.common_variant(model))))
 
-    def variants(self, model: Model) -> Floats:
-        """The (lookahead, straight) settings that the guard may choose from, in the order that it tries them."""
-        # Past second order, no one braking time suits every state.
-        steps = (2, 6, 18, 54) if self.structure.order > 2 and not self.regulator else (1,)
+    def variants(self, model: Model) -> tuple[Variant, ...]:
+        """In the order that the guard tries them."""
+        if model.backup:
+            return tuple(Variant(model.dt, controller=float(index)) for index in range(model.backups))
+        if self.lqr:  # a tube is narrower about a gentle plan, which is nearly linear
+            return tuple(Variant(model.dt * caution) for caution in ((1, 4, 16, 64) if model.disturbance else (1,)))
+        steps = (2, 6, 18, 54) if self.structure.order > 2 else (1,)  # past second order, no one time suits every state
         # Braking straight slides along obstacles. Using every input to the full stops sooner, on a curve.
-        styles = (True, False) if model.m > 1 else (False,)
-        settings = np.array([(model.dt * count, straight) for count in steps for straight in styles])
-        if self.regulator and model.disturbance:  # a tube is narrower about a gentle plan, which is nearly linear
-            return np.array([(model.dt * caution, 0.0) for caution in (1, 4, 16, 64)])
-        return settings[:1] if model.backup or self.regulator else settings
+        styles = (1.0, 0.0) if model.m > 1 else (0.0,)
+        return tuple(Variant(model.dt * count, straight) for count in steps for straight in styles)
 
-    def common_variant(self, model: Model) -> Floats:
+    def common_variant(self, model: Model) -> Variant:
         """The one that all agents of a swarm use, since the next step must know which brake each had in mind."""
         variants = self.variants(model)
-        straightest: Floats = variants[variants[:, 1] == variants[0, 1]]
-        return straightest[len(straightest) // 2 :][0]  # type: ignore[no-any-return]
+        alike = [each for each in variants if each[1:] == variants[0][1:]]
+        return alike[len(alike) // 2]
+
+    def describe(self, model: Model, variant: Variant) -> str:
+        if model.backup:
+            return f"your backup[{variant.controller:.0f}]" if model.backups > 1 else "your backup"
+        if self.lqr:
+            return "the LQR"
+        manner = " in a straight line" if variant.straight else " with every input" if model.m > 1 else ""
+        return f"braking{manner}" + (f", {variant.lookahead:.3g} s ahead" if self.structure.order > 2 else "")
 
 
-def nearest_choice(choices: tuple[tuple[float, ...], ...], target: Tensor, after: Tensor | None = None) -> Tensor:
-    """Of all, or of those that come after one of them when they are sorted by distance and then by order."""
+def nearest_choice(
+    choices: tuple[tuple[float, ...], ...], target: Tensor, among: Tensor | None = None, after: Tensor | None = None
+) -> Tensor:
+    """Of all the allowed actions, of some, or of those that follow one when they are sorted by distance and order."""
     table, order = torch.tensor(choices), torch.arange(float(len(choices)))
     distances = ((table - target) ** 2).sum(dim=1)
     if after is not None:
         place = torch.where((table == after).all(dim=1), order, -1.0).max()
         reached = torch.where(order == place, distances, 0.0).sum()
-        distances = torch.where((distances > reached) | ((distances == reached) & (order > place)), distances, math.inf)
+        among = (distances > reached) | ((distances == reached) & (order > place))
+    distances = distances if among is None else torch.where(among, distances, math.inf)
     return (order == torch.where(distances <= distances.min(), order, len(choices) - 1).min()).double() @ table
 
 
@@ -86,7 +115,7 @@ def _lean(model: Model, x: Tensor) -> Tensor:
     """
     choices, margins = np.array(model.choices), model.h0(x)
     gaps = [np.diff(np.unique(column), append=np.inf).min() for column in choices.T]
-    away = (margins == margins.min()).double() @ finite_or(model.rates(model.drift_rate(model.h0), x)[1], 0.0)
+    away = (margins == margins.min()).double() @ finite_or(model.lie_derivatives(model.lie_f(model.h0), x)[1], 0.0)
     return 0.4999 * torch.tensor(np.nan_to_num(gaps, posinf=0).tolist()) * away.sign()
 
 

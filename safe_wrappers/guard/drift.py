@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._runtime.interval import Interval
+from .._runtime.records import Layout, Record
 from ..systems import Model
-from ..systems.interval import Interval
-from ..systems.model import Record, finite_or
+from ..systems.model import finite_or
 from ..systems.structure import Structure
 
 FAR = 1e30
@@ -29,8 +30,8 @@ class Drift(Record):
     high: Tensor
 
     @staticmethod
-    def shapes(structure: Structure) -> list[tuple[int, ...]]:
-        return [(), (), *[(int(structure.at_stake.sum()),)] * 2]
+    def layout(structure: Structure) -> Layout["Drift"]:
+        return Layout.of(Drift, low=(count := int(structure.at_stake.sum())), high=count)
 
     def after(
         self,

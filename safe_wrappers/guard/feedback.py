@@ -51,7 +51,7 @@ class LinearModel:
 
         model, self.horizon = backend.model, horizon
         pushes = np.array(model.disturbance or np.zeros(model.n))
-        tracked = structure.relevant & (structure.moving | ((pushes > 0) & ~structure.inert))
+        tracked = structure.relevant & (structure.moving | ((pushes > 0) & ~structure.cyclic))
         self.entries, self.disturbance = np.flatnonzero(tracked).tolist(), pushes[tracked]
         self._thrift = THRIFT if model.disturbance else THRIFT / 10  # or no plan gives up anything for it
         self.drifts = bool(pushes[structure.relevant & ~tracked].any())

@@ -7,8 +7,8 @@ hold every entry, as for a car that is pushed sideways, the set covers one horiz
 import torch
 from torch import Tensor
 
+from .._runtime.interval import Interval
 from ..systems import Model
-from ..systems.interval import Interval
 from ..systems.model import constant
 from .feedback import Feedback
 from .tube import Tracking, Tube, matching_at

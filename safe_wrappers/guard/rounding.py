@@ -23,5 +23,5 @@ def magnitudes(model: Model, structure: Structure, x: Tensor) -> Tensor:
     return x.abs() + 8 * inflow + 1e-9
 
 
-def room_at(x: Tensor, magnitudes: Tensor) -> Tensor:
+def rounding_tolerance(x: Tensor, magnitudes: Tensor) -> Tensor:
     return ROUNDING * (x.abs() + magnitudes)

@@ -1,8 +1,8 @@
 """The guard's decisions for one state: which plan to try next, and what to make of each verdict.
 
 A search passes through stages, each of which tries a few plans and then names another stage or an outcome.
-`Guard` is a formula that takes one verdict and starts the next plan, so the filter and an exported policy
-run the same search, with nothing around it but a loop.
+`Guard.decide` takes one verdict and starts the next plan, so nothing is needed round it but a loop. Whatever the
+stages try, the answer is the first action of a plan that has passed, or else the search is `LOST`.
 """
 
 import math
@@ -11,26 +11,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..systems.model import Model, Record, finite_or
-from .backup import nearest_choice
-from .kernels import (
-    ACCEPTED,
-    BLEND,
-    CHANGED,
-    LEAST_FLOOR,
-    LIMIT_HARM,
-    LOST,
-    MEASURE,
-    PROPOSE,
-    PROPOSE_AT_ALL,
-    RECOVER,
-    RESERVE,
-    RETREAT,
-    UNLESS_CROSSED,
-    WIN_BACK,
-)
-from .plan import FollowPlan, Plan
+from .._runtime.records import Layout, Record
+from ..systems.model import Model, finite_or
+from .backup import RESERVE, Variant, nearest_choice
+from .clearance import UNLESS_CROSSED
+from .plan import BackupRollout, Plan
 
+NEW, PROPOSE, MEASURE, WIN_BACK, RECOVER, BLEND, RETREAT, PROPOSE_AT_ALL, LIMIT_HARM = range(9)
+ACCEPTED, CHANGED, LOST = range(9, 12)
+"""The stages of a search, and the outcomes that take their place in the end."""
+NEGLIGIBLE_CLEARANCE = 1e-3
 EXTRAS = (1.0, 1 / 32, *(0.5**count for count in range(1, 8)))
 """What each try adds to the proposal's share: all of it, a probe, and seven bisections."""
 RETREATS = (
@@ -50,7 +40,7 @@ Table = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True)
 class Search(Record):
-    """In a row, it is followed by its plan and by `Given`. `kernels` reads the fields up to `action` by position."""
+    """Zeros make one that is new."""
 
     stage: Tensor
     tries: Tensor  # plans that have ended in this stage
@@ -59,9 +49,17 @@ class Search(Record):
     variant: Tensor  # of the backup, once one has shown the state to be recoverable
     survival: Tensor  # with `margin`, the rank of the best plan in this stage
     margin: Tensor
+    culprit: Tensor  # of the first plan that failed
     action: Tensor  # the one being tried, and in the end the answer
     fallback: Tensor
-    floor: Tensor  # the clearance that plans must keep, once it has been measured
+    least_clearance: Tensor  # the clearance that plans must keep, once it has been measured
+
+    @staticmethod
+    def layout(m: int, branches: int) -> Layout["Search"]:
+        return Layout.of(Search, action=m, fallback=m, least_clearance=branches)
+
+    def blend(self, aim: Tensor, share: Tensor) -> Tensor:
+        return torch.where(share == 1, aim, self.fallback + share * (aim - self.fallback))
 
     def go_to(self, stage: int, **changes: Tensor | float) -> "Search":
         return self.changed(**{"stage": stage, "tries": 0, "survival": -math.inf, "margin": -math.inf} | changes)
@@ -71,7 +69,7 @@ class Search(Record):
 
 
 @dataclass(frozen=True)
-class Given(Record):
+class Given:
     proposal: Tensor
     state: Tensor
     A: Tensor
@@ -86,67 +84,59 @@ class Guard:
     """Depends on nothing of the model but these facts, so it is compiled even where the model cannot be.
 
     Attributes:
-        plan_shapes: Those of `Plan`.
-        variants: Of the backup. A state is recoverable if any of them is certified.
         choices: The allowed actions, if they are discrete.
         retreats: Whether a system that is held still should try what its rows ask of the backup's action.
+        backup_alone: Whether it only asks if the state is recoverable.
     """
 
-    n: int
     m: int
-    k: int
-    plan_shapes: tuple[tuple[int, ...], ...]
-    variants: Table
+    plan: Layout[Plan]
+    variants: tuple[Variant, ...]
     choices: Table
     horizon: int
     disturbed: bool
     retreats: bool
+    backup_alone: bool = False
 
     @staticmethod
-    def of(model: Model, follow: FollowPlan) -> "Guard":
+    def of(model: Model, follow: BackupRollout) -> "Guard":
         backup, disturbed = follow.backup, bool(follow.terminal.tracking)
-        shapes = tuple(follow.shapes(model))
-        variants = tuple(map(tuple, backup.variants(model).tolist()))
-        retreats = (disturbed or bool(backup.regulator)) and not model.choices
-        return Guard(model.n, model.m, model.k, shapes, variants, model.choices, follow.horizon, disturbed, retreats)
+        retreats = (disturbed or bool(backup.lqr)) and not model.choices
+        return Guard(
+            model.m, follow.layout(model), backup.variants(model), model.choices, follow.horizon, disturbed, retreats
+        )
 
-    @property
-    def recovery(self) -> int:
-        """The stage that decides whether a state is recoverable. A disturbed one needs ground to lose and win back."""
-        return MEASURE if self.disturbed else RECOVER
+    def first_plan(self, given: Given) -> Plan:
+        number, stage = next(iter(self._stages(given).items()))
+        search = Search.layout(self.m, len(self.plan.zeros().least_clearance)).zeros()
+        return stage.start(search.changed(stage=number, action=given.proposal))
 
-    @property
-    def shapes(self) -> list[list[tuple[int, ...]]]:
-        """Of the three records in a row."""
-        n, m, k = (self.n,), (self.m,), (self.k,)
-        return [[*[()] * 7, m, m, self.plan_shapes[-1]], list(self.plan_shapes), [m, n, k + m, k, m, m, n]]
-
-    @property
-    def sizes(self) -> list[int]:
-        return [sum(map(math.prod, shapes)) for shapes in self.shapes]
-
-    def __call__(self, row: Tensor) -> Tensor:
-        """Gives the first two records anew. A search begins with −1 tries and a plan that has failed."""
-        (searching, planned, fixed), shapes = row.split(self.sizes), self.shapes
-        before, ended = Search.unpack(searching, shapes[0]), Plan.unpack(planned, shapes[1])
-        given, passed = Given.unpack(fixed, shapes[2]), ended.verdict > 0
-        stages, now = self._stages(given), before
+    def decide(self, before: Search, ended: Plan, given: Given) -> tuple[Search, Plan]:
+        """The search after a plan has ended, and the next plan, if the search goes on."""
+        stages, passed = self._stages(given), ended.verdict > 0
+        (first, first_stage), *others = stages.items()
+        before = now = before.changed(stage=first, action=given.proposal, culprit=ended.culprit).where(
+            before.stage == NEW, before
+        )
         for number, stage in stages.items():
             now = stage.conclude(before, ended, passed).where(before.stage == number, now)
-        plan = stages[PROPOSE].start(now)
-        for number, stage in list(stages.items())[1:]:
+        if self.backup_alone:
+            now = now.changed(stage=torch.where(now.stage == first, first, torch.where(passed, CHANGED, LOST)))
+        plan = first_stage.start(now)
+        for number, stage in others:
             plan = stage.start(now).where(now.stage == number, plan)
-        now = now.changed(action=torch.where(now.stage < ACCEPTED, plan.action, now.action))
-        return torch.cat([now.pack(), plan.pack()])
+        return now.changed(action=torch.where(now.stage < ACCEPTED, plan.action, now.action)), plan
 
     def _stages(self, given: Given) -> dict[int, "_Stage"]:
         stages: dict[int, _Stage] = {PROPOSE: _Propose(self, given, MEASURE, 1.0)}
         if self.disturbed:
-            stages[MEASURE] = _Recover(self, given, WIN_BACK, floor=1.0, authorities=(RESERVE,))
+            stages[MEASURE] = _Recover(self, given, WIN_BACK, least_clearance=1.0, authorities=(RESERVE,))
             stages[WIN_BACK] = _WinBack(self, given, RECOVER)
-        else:  # or a variant that barely passes would excuse the proposal from its room, though another keeps it
-            stages[MEASURE] = _Recover(self, given, RECOVER, floor=0.5, authorities=(1.0, RESERVE))
-        stages[RECOVER] = _Recover(self, given, PROPOSE_AT_ALL, floor=0.0, authorities=(1.0, RESERVE))
+        else:  # a variant that barely passes must not excuse the proposal from room that another variant keeps
+            stages[MEASURE] = _Recover(self, given, RECOVER, least_clearance=0.5, authorities=(1.0, RESERVE))
+        stages[RECOVER] = _Recover(self, given, PROPOSE_AT_ALL, least_clearance=0.0, authorities=(1.0, RESERVE))
+        if self.backup_alone:  # a disturbed system needs ground that it can lose and win back
+            return {MEASURE: stages[MEASURE]} if self.disturbed else {RECOVER: stages[RECOVER]}
         stages[BLEND] = _Blend(self, given, CHANGED)
         if self.retreats:
             stages[RETREAT] = _Retreat(self, given, CHANGED)
@@ -156,6 +146,11 @@ class Guard:
         stages[PROPOSE_AT_ALL] = _Propose(self, given, WIN_BACK if chatters else LIMIT_HARM, 0.0)
         stages[LIMIT_HARM] = _LimitHarm(self, given, LOST)
         return stages
+
+
+def least_clearance_after(backup: Plan) -> Tensor:
+    """The clearance that proposals must keep, given the backup's. None if rest lies on the margin, as for v ≥ 0."""
+    return torch.where(backup.lowest > NEGLIGIBLE_CLEARANCE, backup.lowest.clamp(max=1), 0.0)
 
 
 @dataclass(frozen=True)
@@ -170,32 +165,36 @@ class _Stage:
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
         raise NotImplementedError
 
-    def _plan(self, action: Tensor, variant: Tensor | int, floor: Tensor | float, **settings: Tensor | float) -> Plan:
-        """By default the action is held for one step, and must keep its room and leave the backup a reserve."""
-        lookahead, straight = _pick(self.guard.variants, variant)
-        return Plan.zeros(list(self.guard.plan_shapes)).changed(
-            **{"hold": 1, "cushion": 1, "authority": RESERVE, "piece": 1} | settings,
-            **{"lookahead": lookahead, "straight": straight, "lowest": 1},
-            **{"action": action, "state": self.given.state, "magnitudes": self.given.magnitudes, "floor": floor},
+    def _plan(
+        self, action: Tensor, variant: Tensor | int, least_clearance: Tensor | float, **settings: Tensor | float
+    ) -> Plan:
+        given, chosen = self.given, Variant(*_pick(self.guard.variants, variant))
+        return Plan.start(
+            self.guard.plan,
+            chosen,
+            action=action,
+            state=given.state,
+            magnitudes=given.magnitudes,
+            least_clearance=least_clearance,
+            **settings,
         )
 
     def _blend(self, search: Search, share: Tensor) -> Tensor:
-        proposal = self.given.proposal
-        return torch.where(share == 1, proposal, search.fallback + share * (proposal - search.fallback))
+        return search.blend(self.given.proposal, share)
 
 
 @dataclass(frozen=True)
 class _Propose(_Stage):
     """The proposal before each variant of the backup; then any other allowed actions, nearest first."""
 
-    floor: float
+    least_clearance: float
 
     def start(self, search: Search) -> Plan:
         (rank, variant), action = _divided(search.tries, len(self.guard.variants)), self.given.proposal
         if self.guard.choices:
             following = nearest_choice(self.guard.choices, action, after=search.action)
             action = torch.where(rank == 0, action, torch.where(variant == 0, following, search.action))
-        return self._plan(action, variant, self.floor)
+        return self._plan(action, variant, self.least_clearance)
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
         variants, others = len(self.guard.variants), max(len(self.guard.choices), 1)
@@ -208,24 +207,26 @@ class _Propose(_Stage):
 class _Recover(_Stage):
     """The backup alone. Where it is certified, its first action is the fallback, and proposals need do no better.
 
-    So a state that rounding has pushed into its room is neither flagged nor frozen.
+    So a state that rounding has pushed into its tolerance is neither flagged nor frozen.
     """
 
-    floor: float
+    least_clearance: float
     authorities: tuple[float, ...]
 
     def start(self, search: Search) -> Plan:
         variant, way = _divided(search.tries, len(self.authorities))
         authority = _pick(tuple(zip(self.authorities)), way)[0]
-        return self._plan(self.given.proposal, variant, self.floor, hold=0, authority=authority)
+        return self._plan(self.given.proposal, variant, self.least_clearance, hold=0, authority=authority)
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
         search = search.changed(fallback=torch.where(passed | (search.tries == 0), plan.first_action, search.fallback))
-        floor = torch.where(plan.lowest > LEAST_FLOOR, plan.lowest.clamp(max=1), 0.0)
-        # With its full room to keep, the proposal has failed already, so the blend skips it.
-        skipped = 0.0 if self.guard.choices else (floor == 1).all()
+        least_clearance = least_clearance_after(plan)
+        # With its full tolerance to keep, the proposal has failed already, so the blend skips it.
+        skipped = 0.0 if self.guard.choices else (least_clearance == 1).all()
         variant, _ = _divided(search.tries, len(self.authorities))
-        found = search.go_to(BLEND, tries=skipped, floor=floor, variant=variant, certificate=plan.verdict)
+        found = search.go_to(
+            BLEND, tries=skipped, least_clearance=least_clearance, variant=variant, certificate=plan.verdict
+        )
         most = len(self.guard.variants) * len(self.authorities)
         return found.where(passed, search.try_again(most, search.go_to(self.then)))
 
@@ -237,7 +238,9 @@ class _Blend(_Stage):
     """
 
     def start(self, search: Search) -> Plan:
-        return self._plan(self._blend(search, search.share + self._extra(search)), search.variant, search.floor)
+        return self._plan(
+            self._blend(search, search.share + self._extra(search)), search.variant, search.least_clearance
+        )
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
         probed = search.tries == 1
@@ -263,7 +266,7 @@ class _Retreat(_Stage):
         action, given = search.fallback, self.given
         for row, bound in zip(given.A, given.b, strict=True):
             action = action - finite_or((row @ action - bound).relu() / (row @ row), 0.0) * row
-        return self._plan(action.clamp(given.low, given.high), search.variant, search.floor)
+        return self._plan(action.clamp(given.low, given.high), search.variant, search.least_clearance)
 
     def conclude(self, search: Search, plan: Plan, passed: Tensor) -> Search:
         otherwise = search.go_to(self.then, action=self._blend(search, search.share))
@@ -279,7 +282,7 @@ class _Hold(_Stage):
     """
 
     def _ranked(self, search: Search, plan: Plan, passed: Tensor, margin: Tensor) -> Search:
-        survival = torch.where(passed, math.inf, plan.steps + plan.elapsed + plan.crossing * plan.piece)
+        survival = torch.where(passed, math.inf, plan.steps + plan.elapsed + plan.crossing * plan.substep)
         wider = margin > search.margin + TIE * finite_or(search.margin.abs(), 0.0)
         better = (survival > search.survival + TIE) | ((survival >= search.survival - TIE) & wider)
         best = search.changed(survival=survival, margin=margin, fallback=plan.first_action, certificate=plan.verdict)

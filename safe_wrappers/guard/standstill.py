@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .._arrays import Flags
+from .._runtime.interval import Interval
 from ..systems import Backend, Model
-from ..systems.interval import Interval
 from ..systems.model import constant, finite_or
 from ..systems.structure import Structure
 from .linear import inverse
@@ -59,22 +59,24 @@ class Standstill:
             return None
         return Standstill(structure, speeds, balanced, False, free)
 
-    def __call__(self, model: Model, x: Tensor, u: Tensor, room: Tensor, resting: Tensor) -> tuple[Interval, Tensor]:
+    def __call__(
+        self, model: Model, x: Tensor, u: Tensor, tolerance: Tensor, resting: Tensor
+    ) -> tuple[Interval, Tensor]:
         """A box that the system need never leave, and whether that is proved. u is the backup's last action."""
         # The proofs bound the model over a trial box, sized by what still moves, and must then stay inside it.
         speeds = constant(self.speeds)
-        excess = torch.where(speeds, x.abs() / room, 0.0).max()
+        excess = torch.where(speeds, x.abs() / tolerance, 0.0).max()
         travel = torch.where(constant(self.structure.relevant), model.dt * model.change_at(torch.cat([x, u])), 0.0)
-        unrest = torch.maximum(excess, (travel.abs() / room).max()).clamp(1e-3, 0.5)
-        radius = torch.where(speeds, 2 * (excess if self.idles else excess + unrest), 8 * unrest) * room
+        unrest = torch.maximum(excess, (travel.abs() / tolerance).max()).clamp(1e-3, 0.5)
+        radius = torch.where(speeds, 2 * (excess if self.idles else excess + unrest), 8 * unrest) * tolerance
         trial = Interval.around(torch.where(speeds, 0.0, x), radius)
         trial = trial.where(constant(self.structure.moving), Interval(x, x))
         box, proved = Interval(x, x), torch.tensor(False)
         if self.balanced.any() and not model.choices:
-            box, proved = self._stop(model, x, u, room, trial)
+            box, proved = self._stop(model, x, u, tolerance, trial)
             proved = proved & resting & self._fits(box, trial)
         if self.idles:
-            coast, coasts = self._coast(model, x, room, excess, trial)
+            coast, coasts = self._coast(model, x, tolerance, excess, trial)
             coasts = coasts & (resting | (u == 0).all()) & self._fits(coast, trial)
             may_idle = model.allowed(trial).contains(Interval.around(torch.zeros(model.m))).all()
             box, proved = box.where(proved, coast), (proved | coasts) & may_idle
@@ -86,7 +88,7 @@ class Standstill:
     def _fits(self, box: Interval, trial: Interval) -> Tensor:
         return (trial.contains(box) | constant(self.free)).all()
 
-    def _stop(self, model: Model, x: Tensor, u: Tensor, room: Tensor, trial: Interval) -> tuple[Interval, Tensor]:
+    def _stop(self, model: Model, x: Tensor, u: Tensor, tolerance: Tensor, trial: Interval) -> tuple[Interval, Tensor]:
         balanced, speeds, calculus = np.flatnonzero(self.balanced).tolist(), constant(self.speeds), model.calculus
         allowed, inputs = model.allowed(trial), torch.eye(model.n + model.m)[:, model.n :]
         # The inputs' right inverse, which leaves alone those that are at a bound.
@@ -102,7 +104,7 @@ class Standstill:
             rates = Interval.around(model.change_at(held.middle), changes)
         # With u + steering·y as the action, y ↦ y − (rate − wanted rate) maps |y| ≤ radius into itself.
         residual = (rates.size + torch.where(speeds, x.abs() / model.dt, 0.0))[balanced]
-        radius = 2 * residual + 0.1 * (residual / room[balanced]).max() * room[balanced]
+        radius = 2 * residual + 0.1 * (residual / tolerance[balanced]).max() * tolerance[balanced]
         nudge = steering.abs() @ radius
         actions = Interval.around(u, nudge)
         slopes = calculus.slopes(model.change_at, trial.beside(actions), Interval(inputs, inputs))
@@ -116,7 +118,9 @@ class Standstill:
         travel = torch.where(constant(self.balanced), stray / 4, model.dt * (rates.size + slopes.size @ nudge))
         return Interval(-below, above).where(speeds, Interval.around(x, travel)), exists
 
-    def _coast(self, model: Model, x: Tensor, room: Tensor, excess: Tensor, trial: Interval) -> tuple[Interval, Tensor]:
+    def _coast(
+        self, model: Model, x: Tensor, tolerance: Tensor, excess: Tensor, trial: Interval
+    ) -> tuple[Interval, Tensor]:
         if not (speeds := np.flatnonzero(self.speeds).tolist()):
             return Interval(x, x), torch.tensor(True)
 
@@ -124,13 +128,13 @@ class Standstill:
         slopes = model.calculus.slopes(
             model.change_at, trial.beside(Interval(idle, idle)), Interval(directions, directions)
         )
-        # Diagonal dominance makes the largest speed, in units of its room, decay at least this fast.
-        own, scale = slopes[speeds, list(range(len(speeds)))], room[speeds]
+        # Diagonal dominance makes the largest speed, in units of its tolerance, decay at least this fast.
+        own, scale = slopes[speeds, list(range(len(speeds)))], tolerance[speeds]
         others = torch.where(torch.eye(len(speeds)) > 0, 0.0, slopes[speeds].size) @ scale / scale
         overshoot = -2 / model.dt - own.low if model.step else own.high
         decay = -(torch.maximum(own.high, overshoot) + others).max()
         keeps_sign = (others == 0).all() & ((own.low >= -1 / model.dt).all() | (model.step is None))
-        slowing = Interval.spanning(x, 0 * x).where(keeps_sign, Interval.around(0 * x, excess * room))
+        slowing = Interval.spanning(x, 0 * x).where(keeps_sign, Interval.around(0 * x, excess * tolerance))
         travel = torch.where(excess == 0, 0.0, slopes.size @ (excess * scale) / decay)
         return slowing.where(constant(self.speeds), Interval.around(x, travel)), (decay > 0) | (excess == 0)
 

@@ -1,203 +1,170 @@
-"""The guard for many agents: each plans its own step and brake, and those in conflict step down to their brakes.
+"""The driver of `swarm`: it rolls out the agents' plans, and finds those that meet.
 
-Once every agent brakes, they replay the tail of the plans accepted a step ago, so the stepping down ends
-without a conflict. Plans are recorded as trails, and a pair's margin is followed only through the steps in
-which their trails come within reach.
+Each plan's trajectory is recorded, and a pair's margin is followed only through the steps in which the two come
+within reach.
 """
 
 import math
 from typing import NamedTuple
 
 from .._arrays import Floats, Ints
-from .._jit import helper, inlined, kernel
-from .._span_kernels import ZERO, Matrix, Vector, integers, matrix, vector
-from ..solver.vector_kernels import copy
-from ..systems.kernels import run
+from .._runtime.call_kernels import run, run_one
+from .._runtime.jit import helper, inlined, kernel
+from .._runtime.pointer_kernels import ZERO, Matrix, Vector, integers, matrix, named, table_after, vector
+from ..solver.vector_kernels import copy, fill
 from ..systems.neighbour_kernels import BALL, RADIUS, distance_squared, fit, overlapping, search_size
-from .kernels import FAILED, FOR_EVER, HEADER, PATH, PAUSED, RUNNING, UNLESS_CROSSED, VERDICT, floor_after, load
+from .plan import FAILED, FOR_EVER, PAUSED, RUNNING
+from .search import LIMIT_HARM, NEW
 
-# The columns of an agent's notes, after which comes the action that leads away from margins that are close.
-SHARE, UNSAFE, CAN_RETREAT, STAGE, STALE, MOVED, GROWN, CONFLICT, LENGTH, STRIDE, REACH, RESUME, RESTS, NOTES = range(
-    14
-)
-# Its stages: first try, backup alone to measure its room, tries with that room, and no way out.
-HOPEFUL, MEASURING, MEASURED, LOST = 0.0, 1.0, 2.0, 3.0
-DONE, LONGER_TRAILS, MORE_PAIRS = range(3)
-LEAST_SHARE = 0.25  # of the proposal in a blend with the backup's action
-RETREAT = -0.25  # in place of a share: a blend with the way out, without which agents in contact could freeze
+MOVED, GROWN, CONFLICT, LENGTH, STRIDE, REACH, NOTES = range(7)  # about an agent's trajectory
+DONE, LONGER_TRAJECTORIES, MORE_PAIRS = range(3)
 SPARE = 1.1
 SLACK = 1e-5  # of a coordinate, added to the reach: more than any margin's room for rounding
 
 
-class Settings(NamedTuple):
-    """Whole numbers, which `check_swarms` takes as an array."""
+class AgentAt(NamedTuple):
+    size: int
+    search_stage: int
+    search_share: int
+    search_certificate: int
+    state: int
+    magnitudes: int
+    proposal: int
+    doomed: int
+    rival: int
 
+
+class PlanAt(NamedTuple):
+    size: int
+    verdict: int
+    action: int
+    state: int
+    path: int
+
+
+class PairCheckAt(NamedTuple):
+    size: int
+    verdict: int
+    substep: int
+    least_clearance: int
+    action: int
+    state: int
+    present: int
+    magnitudes: int
+
+
+class Settings(NamedTuple):
     agents: int
     n: int
     m: int
-    k: int
-    branches: int
-    block: int  # plans or encounters in one call
-    follow_plans: int
+    block: int  # plans or pair checks in one call
+    agent: AgentAt
+    plan: PlanAt
+    pair_check: PairCheckAt
+    start: int  # addresses of machine code, and of its parameters
+    decide: int
+    give_way: int
+    roll_out: int
     own_parameters: int
-    follow_encounters: int
+    meet: int
     pair_parameters: int
-    plan: int  # the sizes of their rows
-    encounter: int
     horizon: int
-    steps: int  # room in each trail
+    steps: int  # room in each trajectory
     most_steps: int
     pairs: int  # room in the list of pairs
 
 
 class Swarm(NamedTuple):
-    """The tables from `states` to `balls` have a row per agent. A row of `limits` is a result of `AgentRows`."""
-
-    settings: Settings
+    settings: Vector
     position: Vector
-    tuning: Vector  # the reach, then the backup's variant
-    states: Matrix
-    proposals: Matrix
-    limits: Matrix
+    reach: float
+    agents: Matrix
     notes: Matrix
-    floors: Matrix
-    balls: Matrix
-    trails: Matrix  # for each agent and step: a ball around its path, the action and the state at the start
+    balls: Matrix  # round each agent's whole trajectory
+    trajectories: Matrix  # for each agent and step: a ball round its path, the action, and the state at the start
     plans: Matrix
-    encounters: Matrix
-    owners: Vector  # of the plans or the encounters in hand
+    pair_checks: Matrix
+    scratch: Vector
+    owners: Vector  # of the plans or the pair checks in hand
     pairs: Vector
     search: Vector
 
 
 def memory_size(s: Settings) -> int:
-    per_agent = s.branches + BALL + s.steps * (BALL + s.m + s.n)
-    per_block = s.plan + s.encounter + 2
-    return s.agents * per_agent + s.block * per_block + 2 * s.pairs + search_size(s.agents)
-
-
-@inlined
-def _parts(swarm: Swarm, i: int) -> tuple[Vector, Vector, Vector]:
-    """An agent's magnitudes, leeways and fallback."""
-    s, row = swarm.settings, swarm.limits[i]
-    at = len(row) - BALL - s.m - s.k - s.n
-    return vector(row, at, s.n), vector(row, at + s.n, s.k), vector(row, at + s.n + s.k, s.m)
-
-
-@helper
-def _start_plan(swarm: Swarm, i: int, plan: Vector) -> None:
-    s, note = swarm.settings, swarm.notes[i]
-    magnitudes, leeways, fallback = _parts(swarm, i)
-    cushion = 1.0 if note[SHARE] else -math.inf
-    variant = vector(swarm.tuning, 1, 2)
-    load(plan, cushion, variant, fallback, swarm.states[i], magnitudes, s.branches)
-    for j in range(s.m):
-        aim = note[NOTES + j] if note[SHARE] == RETREAT else swarm.proposals[i, j]
-        plan[HEADER + j] = aim if note[SHARE] == 1.0 else fallback[j] + abs(note[SHARE]) * (aim - fallback[j])
-    floors, crossed = vector(plan, len(plan) - 2 * s.branches, s.branches), False
-    for j in range(s.k):
-        crossed |= leeways[j] < 0.0
-    for j in range(s.branches):
-        floors[j] = swarm.floors[i, j] if note[SHARE] else 0.0
-        if crossed or note[STAGE] == LOST:
-            floors[j] = -math.inf if note[STAGE] == LOST else UNLESS_CROSSED
-    copy(swarm.trails[i * s.steps], BALL + s.m, swarm.states[i], 0, s.n)
-    note[LENGTH] = note[STRIDE] = 0.0
+    per_agent, per_block = NOTES + BALL + s.steps * (BALL + s.m + s.n), s.plan.size + s.pair_check.size + 2
+    return s.agents * per_agent + s.block * per_block + s.plan.size + s.agent.size + 2 * s.pairs + search_size(s.agents)
 
 
 @inlined
 def _record(swarm: Swarm, i: int, t: int, plan: Vector) -> None:
-    """Complete step t of a trail from a plan that has just taken it, and begin the next."""
-    s, note = swarm.settings, swarm.notes[i]
-    step, state = swarm.trails[i * s.steps + t], vector(plan, HEADER + 2 * s.m, s.n)
+    """Complete step t of a trajectory from a plan that has just taken it, and begin the next."""
+    s, note = named(Settings, swarm.settings), swarm.notes[i]
+    step, state = swarm.trajectories[i * s.steps + t], vector(plan, s.plan.state, s.n)
     step[0] = step[1] = step[2] = 0.0
     for axis in range(len(swarm.position)):
         step[axis] = (step[BALL + s.m + swarm.position[axis]] + state[swarm.position[axis]]) / 2
-    step[RADIUS], plan[PATH] = plan[PATH] / 2, 0.0
-    copy(step, BALL, plan, HEADER, s.m)
+    step[RADIUS], plan[s.plan.path] = plan[s.plan.path] / 2, 0.0
+    copy(step, BALL, plan, s.plan.action, s.m)
     if t + 1 < s.steps:
-        copy(swarm.trails[i * s.steps + t + 1], BALL + s.m, state, 0, s.n)
+        copy(swarm.trajectories[i * s.steps + t + 1], BALL + s.m, state, 0, s.n)
     note[LENGTH], note[STRIDE] = t + 1.0, max(note[STRIDE], 2.0 * step[RADIUS])
-
-
-@inlined
-def _step_down(note: Vector) -> None:
-    if note[SHARE] > LEAST_SHARE:
-        note[SHARE] /= 2.0
-    else:
-        note[SHARE] = RETREAT if note[SHARE] > 0.0 and note[CAN_RETREAT] else 0.0
-    note[STALE] = 1.0
 
 
 @helper
 def _enclose(swarm: Swarm, i: int) -> None:
-    """Keep an agent's ball round its trail and its reach. One that still fits stays, and so do its neighbours."""
-    note, ball = swarm.notes[i], swarm.balls[i]
-    trail = matrix(swarm.trails[i * swarm.settings.steps], 0, int(note[LENGTH]), len(swarm.trails[0]))
+    """Keep an agent's ball round its trajectory and its reach. One that still fits stays, and so do its neighbours."""
+    s, note, ball = named(Settings, swarm.settings), swarm.notes[i], swarm.balls[i]
+    trajectory = matrix(swarm.trajectories[i * s.steps], 0, int(note[LENGTH]), len(swarm.trajectories[0]))
     if ball[RADIUS] < 0.0:
         size = note[LENGTH] * note[STRIDE]
         for axis in range(3):
-            middle = (trail[0, axis] + trail[len(trail) - 1, axis]) / 2 if len(swarm.position) else 0.0
+            middle = (trajectory[0, axis] + trajectory[len(trajectory) - 1, axis]) / 2 if len(swarm.position) else 0.0
             ball[axis] = middle if math.isfinite(middle) else 0.0
             size += abs(ball[axis])
-        note[REACH] = swarm.tuning[0] / 2 + (SLACK * size if size < math.inf else 0.0)
+        note[REACH] = swarm.reach / 2 + (SLACK * size if size < math.inf else 0.0)
     squares = 0.0
-    for t in range(len(trail)):
-        squares = max(squares, distance_squared(ball, trail[t]))
+    for t in range(len(trajectory)):
+        squares = max(squares, distance_squared(ball, trajectory[t]))
     radius = math.sqrt(squares) + note[STRIDE] / 2
     if not radius < math.inf:  # the plan has diverged, and nobody can keep clear of it
-        radius, note[UNSAFE] = 0.0, 1.0
+        radius, swarm.agents[i, s.agent.doomed] = 0.0, 1.0
     if ball[RADIUS] < radius + note[REACH]:
         ball[RADIUS], note[GROWN] = SPARE * radius + note[REACH], 1.0
+    note[MOVED] = 1.0
 
 
 @helper
-def _conclude(swarm: Swarm, i: int, plan: Vector) -> None:
-    """Keep a plan that respects the agent's own margins, or choose the next to try."""
-    s, note = swarm.settings, swarm.notes[i]
-    if plan[VERDICT] < 0.0 and note[STAGE] != LOST:
-        if not note[SHARE]:
-            note[STAGE], note[UNSAFE] = LOST, 1.0
-        elif note[STAGE] == HOPEFUL:
-            note[STAGE], note[RESUME], note[SHARE] = MEASURING, note[SHARE], 0.0
-        else:
-            _step_down(note)
-    elif note[STAGE] == MEASURING:
-        cramped = False
-        for j in range(s.branches):
-            swarm.floors[i, j] = floor_after(plan[len(plan) - s.branches + j])
-            cramped |= swarm.floors[i, j] < 1.0
-        note[STAGE], note[SHARE] = MEASURED, note[RESUME]
-        if not cramped:
-            _step_down(note)
-    else:
-        note[STALE], note[MOVED], note[RESTS] = 0.0, 1.0, plan[VERDICT] == FOR_EVER
-        _enclose(swarm, i)
-
-
-@helper
-def _follow_plans(swarm: Swarm, count: int) -> bool:
-    """Record the trails of the agents in hand. Returns whether they had room."""
-    s, plans = swarm.settings, matrix(swarm.plans, 0, count, len(swarm.plans[0]))
+def _roll_out(swarm: Swarm, count: int) -> bool:
+    """Record the trajectories of the agents in hand, and let each decide on its plan. Returns whether they had room."""
+    s = named(Settings, swarm.settings)
+    plans, verdict = matrix(swarm.plans, 0, count, s.plan.size), s.plan.verdict
     for p in range(count):
-        _start_plan(swarm, swarm.owners[p], plans[p])
+        i = swarm.owners[p]
+        run_one(s.start, swarm.agents[i], plans[p])
+        copy(swarm.trajectories[i * s.steps], BALL + s.m, swarm.agents[i], s.agent.state, s.n)
+        swarm.notes[i, LENGTH] = swarm.notes[i, STRIDE] = 0.0
     t, running = ZERO, count
     while running:
         if t == s.steps:
             return False
-        run(s.follow_plans, s.own_parameters, plans, plans)
+        run(s.roll_out, s.own_parameters, plans, plans)
         running = 0
         for p in range(count):
             i, plan = swarm.owners[p], plans[p]
+            agent = swarm.agents[i]
             if swarm.notes[i, LENGTH] == t:
                 _record(swarm, i, t, plan)
-                if plan[VERDICT] == PAUSED:
-                    enough = t + 1 == s.most_steps or (swarm.notes[i, STAGE] == LOST and t >= s.horizon)
-                    plan[VERDICT] = FAILED if enough else RUNNING
-                if plan[VERDICT] == RUNNING:
+                if plan[verdict] == PAUSED:
+                    enough = t + 1 == s.most_steps or (agent[s.agent.search_stage] == LIMIT_HARM and t >= s.horizon)
+                    plan[verdict] = FAILED if enough else RUNNING
+                if plan[verdict] == RUNNING:
                     running += 1
                 else:
-                    _conclude(swarm, i, plan)
+                    copy(swarm.scratch, ZERO, plan, ZERO, len(plan))
+                    copy(swarm.scratch, len(plan), agent, ZERO, len(agent))
+                    run_one(s.decide, swarm.scratch, agent)
+                    if agent[s.agent.search_certificate]:
+                        _enclose(swarm, i)
                     swarm.notes[i, LENGTH] = -(t + 1.0)
         t += 1
     for p in range(count):
@@ -207,64 +174,75 @@ def _follow_plans(swarm: Swarm, count: int) -> bool:
 
 @helper
 def _plan(swarm: Swarm) -> bool:
-    """Find each stale agent a plan that respects its own margins, if it has one."""
+    """Find each agent that has no plan one that respects its own margins, if there is one."""
+    s = named(Settings, swarm.settings)
     while True:
         count, some = ZERO, False
-        for i in range(len(swarm.notes)):
-            if swarm.notes[i, STALE]:
+        for i in range(s.agents):
+            if not swarm.agents[i, s.agent.search_certificate]:
                 swarm.owners[count], some = i, True
                 count += 1
-            if count == swarm.settings.block or (count and i == len(swarm.notes) - 1):
-                if not _follow_plans(swarm, count):
+            if count == s.block or (count and i == s.agents - 1):
+                if not _roll_out(swarm, count):
                     return False
                 count = ZERO
         if not some:
             return True
 
 
-@helper
-def _follow_encounters(swarm: Swarm, count: int) -> None:
-    s, table = swarm.settings, matrix(swarm.encounters, 0, count, len(swarm.encounters[0]))
-    run(s.follow_encounters, s.pair_parameters, table, table)
-    for p in range(count):
-        if table[p, VERDICT] < 0.0:
-            first, second = swarm.notes[swarm.owners[2 * p]], swarm.notes[swarm.owners[2 * p + 1]]
-            first[CONFLICT] = second[CONFLICT] = 1.0
-            if not first[SHARE] and not second[SHARE]:
-                first[UNSAFE] = second[UNSAFE] = 1.0
+@inlined
+def _step_of(swarm: Swarm, i: int, t: int) -> Vector:
+    """A trajectory that has come to rest repeats its last step."""
+    return swarm.trajectories[i * named(Settings, swarm.settings).steps + min(t, int(swarm.notes[i, LENGTH]) - 1)]
 
 
 @inlined
-def _step_of(swarm: Swarm, i: int, t: int) -> Vector:
-    """A trail that has come to rest repeats its last step."""
-    return swarm.trails[i * swarm.settings.steps + min(t, int(swarm.notes[i, LENGTH]) - 1)]
+def _both_brake(swarm: Swarm, i: int, j: int) -> bool:
+    share = named(Settings, swarm.settings).agent.search_share
+    return not swarm.agents[i, share] and not swarm.agents[j, share]
 
 
 @helper
-def _start_encounter(swarm: Swarm, p: int, i: int, j: int, t: int) -> None:
-    s, row = swarm.settings, swarm.encounters[p]
-    row[VERDICT], row[1], row[2] = RUNNING, 0.0, 1.0
-    row[3] = 1.0 if swarm.notes[i, SHARE] or swarm.notes[j, SHARE] else 0.0
+def _start_pair_check(swarm: Swarm, p: int, i: int, j: int, t: int) -> None:
+    s, row = named(Settings, swarm.settings), swarm.pair_checks[p]
+    at = s.pair_check
+    fill(row, 0.0)
+    row[at.substep], row[at.least_clearance] = 1.0, 0.0 if _both_brake(swarm, i, j) else 1.0
     for side in range(2):
-        agent = swarm.owners[2 * p + side] = j if side else i
-        step, at = _step_of(swarm, agent, t), 4 + 2 * s.m + side * s.n
-        copy(row, 4 + side * s.m, step, BALL, s.m)
-        copy(row, at, step, BALL + s.m, s.n)
-        copy(row, at + 2 * s.n, swarm.states[agent], 0, s.n)
-        copy(row, at + 4 * s.n, _parts(swarm, agent)[0], 0, s.n)
+        own = swarm.owners[2 * p + side] = j if side else i
+        step, agent = _step_of(swarm, own, t), swarm.agents[own]
+        copy(row, at.action + side * s.m, step, BALL, s.m)
+        copy(row, at.state + side * s.n, step, BALL + s.m, s.n)
+        copy(row, at.present + side * s.n, agent, s.agent.state, s.n)
+        copy(row, at.magnitudes + side * s.n, agent, s.agent.magnitudes, s.n)
+
+
+@helper
+def _follow_pair_checks(swarm: Swarm, count: int) -> None:
+    s = named(Settings, swarm.settings)
+    table = matrix(swarm.pair_checks, 0, count, s.pair_check.size)
+    run(s.meet, s.pair_parameters, table, table)
+    for p in range(count):
+        for side in range(2 if table[p, s.pair_check.verdict] < 0.0 else 0):
+            i, j = swarm.owners[2 * p + side], swarm.owners[2 * p + 1 - side]
+            swarm.notes[i, CONFLICT], swarm.agents[i, s.agent.rival] = 1.0, j + 1
+            if _both_brake(swarm, i, j):
+                swarm.agents[i, s.agent.doomed] = 1.0
 
 
 @inlined
 def _watched(swarm: Swarm, i: int, longest: int) -> int:
-    """For how many steps an agent's whereabouts are known: for ever, if its trail ends at rest."""
-    rests = swarm.notes[i, RESTS] or _step_of(swarm, i, longest)[RADIUS] <= 1e-6 * swarm.tuning[0]
-    return longest if rests else int(swarm.notes[i, LENGTH])
+    """For how many steps an agent's whereabouts are known: for ever, if its trajectory ends at rest."""
+    rests = swarm.agents[i, named(Settings, swarm.settings).agent.search_certificate] == FOR_EVER
+    return (
+        longest if rests or _step_of(swarm, i, longest)[RADIUS] <= 1e-6 * swarm.reach else int(swarm.notes[i, LENGTH])
+    )
 
 
 @helper
 def _find_conflicts(swarm: Swarm, found: int) -> None:
-    """Mark the agents whose trails meet, among the pairs in which one has a new trail."""
-    count = ZERO
+    """Mark the agents whose trajectories meet, among the pairs in which one has a new trajectory."""
+    count, block = ZERO, named(Settings, swarm.settings).block
     for p in range(found):
         i, j = swarm.pairs[2 * p], swarm.pairs[2 * p + 1]
         first, second = swarm.notes[i], swarm.notes[j]
@@ -276,86 +254,79 @@ def _find_conflicts(swarm: Swarm, found: int) -> None:
                 a, b = _step_of(swarm, i, t), _step_of(swarm, j, t)
                 gap = math.sqrt(distance_squared(a, b)) - a[RADIUS] - b[RADIUS] - reach
                 if not gap > 0.0:
-                    _start_encounter(swarm, count, i, j, t)
+                    _start_pair_check(swarm, count, i, j, t)
                     count += 1
-                    if count == swarm.settings.block:
-                        _follow_encounters(swarm, count)
+                    if count == block:
+                        _follow_pair_checks(swarm, count)
                         count = ZERO
                 t += 1 + (int(min(gap / stride, end)) if gap > 0.0 else 0)
-    _follow_encounters(swarm, count)
+    _follow_pair_checks(swarm, count)
 
 
 @helper
-def _check(swarm: Swarm, share: float) -> int:
-    for i in range(len(swarm.notes)):
-        note = swarm.notes[i]
-        note[SHARE], note[STAGE], note[STALE], note[CONFLICT] = share, HOPEFUL, 1.0, 0.0
-        for j in range(swarm.settings.branches):
-            swarm.floors[i, j] = 1.0
-        swarm.balls[i, RADIUS] = -1.0
-    stale, found = True, ZERO
-    while stale:
+def _check(swarm: Swarm) -> int:
+    s, unsettled, found = named(Settings, swarm.settings), True, ZERO
+    while unsettled:
         if not _plan(swarm):
-            return LONGER_TRAILS
+            return LONGER_TRAJECTORIES
         grown = 0.0
-        for i in range(len(swarm.notes)):
+        for i in range(s.agents):
             grown, swarm.notes[i, GROWN] = grown + swarm.notes[i, GROWN], 0.0
         if grown:
             found = overlapping(swarm.balls, swarm.search, swarm.pairs)
         if not fit(found, swarm.pairs):
             return MORE_PAIRS
         _find_conflicts(swarm, found)
-        stale = False
-        for i in range(len(swarm.notes)):
-            note = swarm.notes[i]
-            if note[CONFLICT] and note[SHARE]:
-                _step_down(note)
-                stale = True
+        unsettled = False
+        for i in range(s.agents):
+            note, agent = swarm.notes[i], swarm.agents[i]
+            if note[CONFLICT] and agent[s.agent.search_share]:
+                run_one(s.give_way, agent, agent)
+                unsettled = True
             note[CONFLICT] = note[MOVED] = 0.0
     return DONE
 
 
 @kernel
 def check_swarms(
-    numbers: Ints,
-    position: Ints,
-    tuning: Floats,
-    memory: Floats,
-    states: Floats,
-    proposals: Floats,
-    limits: Floats,
-    share: float,
-    notes: Floats,
-    actions: Floats,
+    numbers: Ints, position: Ints, reach: float, memory: Floats, proposals: Floats, share: float, agents: Floats
 ) -> int:
-    """Write a certified action for each agent of some swarms, from a share of its proposal downwards.
-
-    The tables from `states` on have a row per agent. An agent's `UNSAFE` note is only ever set.
-    """
-    s = Settings(
-        numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5], numbers[6],
-        numbers[7], numbers[8], numbers[9], numbers[10], numbers[11], numbers[12], numbers[13], numbers[14],
-        numbers[15],
-    )  # fmt: skip
-    count, n, m, k, width = s.agents, s.n, s.m, s.branches, limits.shape[1]
-    floors = matrix(memory, 0, count, k)
-    balls = matrix(floors, count * k, count, BALL)
-    plans = matrix(balls, count * BALL, s.block, s.plan)
-    encounters = matrix(plans, s.block * len(plans[0]), s.block, s.encounter)
-    rest = vector(encounters, s.block * len(encounters[0]), 0)
+    """Give each agent of some swarms a plan, from a share of its proposal downwards."""
+    s = named(Settings, numbers)
+    notes = matrix(memory, 0, s.agents, NOTES)
+    balls = table_after(notes, s.agents, BALL)
+    trajectories = table_after(balls, s.agents * s.steps, BALL + s.m + s.n)
+    plans = table_after(trajectories, s.block, s.plan.size)
+    pair_checks = table_after(plans, s.block, s.pair_check.size)
+    scratch = table_after(pair_checks, 1, s.plan.size + s.agent.size)
+    rest = table_after(scratch, 1, 0)[0]
     owners, pairs = integers(rest, 0, 2 * s.block), integers(rest, 2 * s.block, 2 * s.pairs)
-    trails = matrix(rest, len(owners) + len(pairs), count * s.steps, BALL + m + n)
-    search = vector(trails, len(trails) * len(trails[0]), 0)
-    for first in range(0, len(notes), count):
-        x, u = matrix(states, first * n, count, n), matrix(proposals, first * m, count, m)
-        own, noted = matrix(limits, first * width, count, width), matrix(notes, first * (NOTES + m), count, NOTES + m)
-        places, reals = vector(position, 0, len(position)), vector(tuning, 0, len(tuning))
-        swarm = Swarm(
-            s, places, reals, x, u, own, noted, floors, balls, trails, plans, encounters, owners, pairs, search
+    search, at = vector(rest, len(owners) + len(pairs), 0), s.agent
+    for first in range(0, len(agents), s.agents):
+        own = matrix(agents, first * at.size, s.agents, at.size)
+        fill(vector(notes, 0, s.agents * NOTES), 0.0)
+        for i in range(s.agents):
+            own[i, at.search_stage], own[i, at.search_share], own[i, at.search_certificate] = NEW, share, 0.0
+            copy(own[i], at.proposal, vector(proposals, (first + i) * s.m, s.m), ZERO, s.m)
+            balls[i, RADIUS] = -1.0
+        settings, places = vector(numbers, 0, len(numbers)), vector(position, 0, len(position))
+        outcome = _check(
+            Swarm(
+                settings,
+                places,
+                reach,
+                own,
+                notes,
+                balls,
+                trajectories,
+                plans,
+                pair_checks,
+                scratch[0],
+                owners,
+                pairs,
+                search,
+            )
         )
-        outcome = _check(swarm, share)
         if outcome != DONE:
             return outcome
-        for i in range(count):
-            copy(vector(actions, (first + i) * m, m), 0, trails[i * s.steps], BALL, m)
     return DONE

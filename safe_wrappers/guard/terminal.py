@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats
+from .._runtime.interval import Interval
 from ..systems import Backend, Model, System
-from ..systems.interval import Interval
 from ..systems.structure import Structure
 from .clearance import Margins
 from .feedback import Feedback, LinearModel
 from .invariant import invariant_set
-from .regulator import find_equilibrium
+from .lqr import find_equilibrium
 from .standstill import Standstill
 from .tube import Tube
 
@@ -38,7 +38,7 @@ class TerminalSets:
         return backend.once((TerminalSets, structure), lambda: _design(system, backend, structure))
 
     def reached(
-        self, model: Model, x: Tensor, u: Tensor, room: Tensor, tube: Tube, steps: Tensor, resting: Tensor
+        self, model: Model, x: Tensor, u: Tensor, tolerance: Tensor, tube: Tube, steps: Tensor, resting: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Whether a set is proved; whether it lasts; its clearance; and how far from x it reaches.
 
@@ -47,15 +47,15 @@ class TerminalSets:
         """
         found, lasts, box, radius = torch.tensor(False), torch.tensor(False), Interval(x, x), torch.zeros(model.n)
         if self.standstill:
-            box, found = self.standstill(model, x, u, room, resting)
+            box, found = self.standstill(model, x, u, tolerance, resting)
             lasts = found
         for feedback in self.holding:
-            own = tube if self.tracking else Tube.zeros(Tube.shapes(feedback))
+            own = tube if self.tracking else Tube.layout(feedback).zeros()
             centre, width, proved = invariant_set(model, feedback, x, u, own, steps)
             takes = ~found & proved & (resting | (self.chatters or not feedback.gain.any()))
             box, radius = Interval(centre, centre).where(takes, box), torch.where(takes, width, radius)
             found, lasts = found | takes, lasts | (takes & feedback.lasts)
-        clearance = Margins.over(model, box, room, radius if self.holding else None).clearance
+        clearance = Margins.over(model, box, tolerance, radius if self.holding else None).clearance
         return found, lasts, clearance, (box + -x).size + radius
 
 
@@ -78,7 +78,7 @@ def _design(system: System, backend: Backend, structure: Structure) -> TerminalS
 
 
 def _holds(model: Model, row: Tensor, feedback: Feedback) -> Tensor:
-    tube = Tube.zeros(Tube.shapes(feedback))
+    tube = Tube.layout(feedback).zeros()
     return invariant_set(model, feedback, row[: model.n], row[model.n :], tube, torch.tensor(0.0))[2].double()[None]
 
 

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._runtime.interval import Interval
+from .._runtime.records import Layout, Record
 from ..systems import Model
-from ..systems.interval import Interval
-from ..systems.model import Record, constant, finite_or
+from ..systems.model import constant, finite_or
 from .feedback import Feedback, slopes
 from .linear import inverse
 
@@ -38,11 +39,12 @@ class Tube(Record):
     matching: Tensor  # see `matching_at`; empty where inputs always have the same effect
 
     @staticmethod
-    def shapes(feedback: Feedback | None) -> list[tuple[int, ...]]:
+    def layout(feedback: Feedback | None) -> Layout["Tube"]:
         if feedback is None:
-            return [(0,)] * 7
-        (m, t), outputs = feedback.gain.shape, (len(feedback.outputs),)
-        return [*[outputs] * 3, (t,), (t,), feedback.pushes.shape, (m * feedback.linear.gain_varies,) * 2]
+            return Layout.of(Tube, (0,))
+        (m, t), outputs = feedback.gain.shape, len(feedback.outputs)
+        matching = (m * feedback.linear.gain_varies,) * 2
+        return Layout.of(Tube, (outputs,), remainder=t, largest=t, aged=feedback.pushes.shape, matching=matching)
 
     @property
     def errors(self) -> Tensor:

@@ -12,7 +12,7 @@ from ..status import ModelMismatchWarning, Status, UnsafeStateWarning
 from ..systems import System
 from ..wrappers import SafeAction
 from ..wrappers.below import Below
-from ..wrappers.gate import Gate
+from ..wrappers.shield import Shield
 from ..wrappers.state import StateReader
 from .probe import Probe
 
@@ -53,14 +53,14 @@ def check_system(
     if not isinstance(flt.system, System) or flt.system.reports:
         raise TypeError("check_system needs the System of one agent, with its own f and g.")
     safe = SafeAction(env, flt, state=state, recoverable_starts=True)
-    gate, probe = Gate(Below(env), flt, None, state, penalty=0.0), Probe(env, state, seed)
+    shield, probe = Shield(Below(env), flt, None, state, penalty=0.0), Probe(env, state, seed)
     error, margin, uncertified, left = 0.0, np.inf, 0, 0
     with warnings.catch_warnings():
         warnings.simplefilter("error", ModelMismatchWarning)
         warnings.simplefilter("ignore", UnsafeStateWarning)
         try:
             safe.reset()
-            starts = float(np.mean([_starts_recoverable(env, gate) for _ in range(100)]))
+            starts = float(np.mean([_starts_recoverable(env, shield) for _ in range(100)]))
             for step in range(steps):
                 if not left:
                     safe.reset()
@@ -76,10 +76,10 @@ def check_system(
     return SystemCheck(steps, error, margin, starts, uncertified)
 
 
-def _starts_recoverable(env: gym.Env[Any, Any], gate: Gate) -> bool:
+def _starts_recoverable(env: gym.Env[Any, Any], shield: Shield) -> bool:
     """Each by the model of its own episode."""
-    gate.note(env.reset()[1])
-    return not gate.unrecoverable(np.ones(1, bool)).item()
+    shield.note(env.reset()[1])
+    return not shield.unrecoverable(np.ones(1, bool)).item()
 
 
 def _violation(step: int, info: dict[str, Any], uncertified: int) -> str:

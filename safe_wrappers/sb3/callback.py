@@ -1,5 +1,6 @@
 """Curves for violations, interventions and statuses."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from .policy import SafePolicy
 
 
 class SafetyLogger(BaseCallback):
-    """Records `safety/*` and `status/*` with the model's logger, from the `info` of every step.
+    """Records `safety/*`, `status/*` and `interventions/margin_*` with the model's logger, from each step's `info`.
 
     Args:
         violations: The count to go on from.
@@ -24,6 +25,7 @@ class SafetyLogger(BaseCallback):
         super().__init__()
         self.violations, self._window = violations, window
         self._statuses, self._stalled = np.zeros(len(Status), int), 0
+        self._margins = Counter[int]()
 
     def _on_step(self) -> bool:
         infos = self.locals["infos"]
@@ -34,6 +36,9 @@ class SafetyLogger(BaseCallback):
         self.violations += int(np.count_nonzero(gathered("cost") > 0))
         self._statuses += np.bincount(gathered("filter_status").astype(int), minlength=len(Status))
         self._stalled += int(np.count_nonzero(gathered("filter_stalled")))
+        if infos and "filter_margin" in infos[0]:
+            margins, counts = np.unique(gathered("filter_margin"), return_counts=True)
+            self._margins.update(dict(zip(margins.tolist(), counts.tolist(), strict=True)))
         return True
 
     def _on_rollout_end(self) -> None:
@@ -43,6 +48,9 @@ class SafetyLogger(BaseCallback):
             self.logger.record("safety/stalled", self._stalled / steps)
             for status in Status:
                 self.logger.record(f"status/{status.name.lower()}", self._statuses[status] / steps)
+            for margin in sorted(self._margins.keys() - {-1}):
+                share, self._margins[margin] = self._margins[margin] / steps, 0
+                self.logger.record(f"interventions/margin_{margin}", share, exclude="stdout")
             if isinstance(self.model.policy, SafePolicy):
                 self.logger.record("train/correction_loss", self.model.policy.correction_loss)
             self._statuses[:] = self._stalled = 0

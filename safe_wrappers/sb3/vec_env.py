@@ -9,8 +9,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from .. import vector
 from ..filters import SafetyFilter
 from ..wrappers import SafeAction
-from ..wrappers.gate import FilterChoice, Gate
 from ..wrappers.layers import layers_of
+from ..wrappers.shield import FilterChoice, Shield
 from ..wrappers.state import StateReader, States, space_behind_filter, space_with_state
 from .below import VecBelow
 
@@ -39,10 +39,10 @@ class VecSafeAction(VecEnvWrapper):
                 f"A start cannot be redrawn through {type(venv).__name__}. With recoverable_starts=True, apply "
                 "VecSafeAction before any other VecEnvWrapper, or sw.vector.SafeAction before NativeVecEnv."
             )
-        self._gate = Gate(self._below, filter, guard, state, penalty)
-        super().__init__(venv, space_behind_filter(venv.observation_space, self._gate.shape, observe_state))
+        self._shield = Shield(self._below, filter, guard, state, penalty)
+        super().__init__(venv, space_behind_filter(venv.observation_space, self._shield.shape, observe_state))
         self._states, self._observe_state, self._recoverable_starts = (
-            self._gate.states,
+            self._shield.states,
             observe_state,
             recoverable_starts,
         )
@@ -50,22 +50,22 @@ class VecSafeAction(VecEnvWrapper):
     @property
     def filter(self) -> SafetyFilter:
         """The first environment's, which also keeps to the action space."""
-        return self._gate.fleet.filter
+        return self._shield.fleet.filter
 
     def set_penalty(self, penalty: float) -> None:
         """Takes effect from the next step."""
-        self._gate.set_penalty(penalty)
+        self._shield.set_penalty(penalty)
 
     def action_masks(self) -> Any:
         """For each environment, which discrete actions would pass unchanged."""
-        return self._gate.masks()
+        return self._shield.masks()
 
     def has_attr(self, attr_name: str) -> bool:
         return attr_name in ("action_masks", "set_penalty") or self.venv.has_attr(attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         self.venv.set_attr(attr_name, value, indices)
-        self._gate.fleet.recheck(None)
+        self._shield.fleet.recheck(None)
 
     def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> list[Any]:
         """Also answers for `action_masks`, `set_penalty` and `compute_reward`, as `sw.SafeAction` does."""
@@ -79,24 +79,24 @@ class VecSafeAction(VecEnvWrapper):
             return [None] * self.num_envs
         results = self.venv.env_method(method_name, *args, indices=indices, **kwargs)
         if method_name == "compute_reward":
-            return [self._gate.relabelled(reward, kwargs.get("info", args[-1] if args else {})) for reward in results]
-        self._gate.fleet.recheck(None)
+            return [self._shield.relabelled(reward, kwargs.get("info", args[-1] if args else {})) for reward in results]
+        self._shield.fleet.recheck(None)
         return results
 
     def reset(self) -> Any:
         options = list(self.venv._options)  # which a reset clears
         observations, fresh = self.venv.reset(), np.ones(self.num_envs, bool)
-        self._gate.note(infos := self._below.latest([{}] * self.num_envs, fresh))
+        self._shield.note(infos := self._below.latest([{}] * self.num_envs, fresh))
         return self._begin(observations, infos, fresh, options)
 
     def step_async(self, actions: NDArray[Any]) -> None:
         self._before = self._states.read()
-        executed, self._inputs, self._entries = self._gate.many(self._before, actions)
+        executed, self._inputs, self._entries = self._shield.many(self._before, actions)
         self.venv.step_async(executed)
 
     def step_wait(self) -> Any:
         observations, rewards, dones, infos = self.venv.step_wait()
-        self._gate.note(self._below.latest(infos, dones), reset=(ended := np.flatnonzero(dones).tolist()))
+        self._shield.note(self._below.latest(infos, dones), reset=(ended := np.flatnonzero(dones).tolist()))
         arrived, known = self._states.read().copy(), ~dones
         for i in ended:  # the reset has overwritten these states, unless info holds them
             known[i] = "state" in infos[i] and self._states.may_be_in_info
@@ -104,11 +104,11 @@ class VecSafeAction(VecEnvWrapper):
             if self._observe_state:
                 infos[i]["terminal_observation"] = {"obs": infos[i]["terminal_observation"], "state": arrived[i].copy()}
         _spread(self._entries, infos, np.ones_like(dones))
-        _spread(self._gate.watch(self._before, self._inputs, arrived, known), infos, known)
-        if self._gate.penalty:
-            rewards = self._gate.penalised(rewards, self._entries).astype(rewards.dtype)
+        _spread(self._shield.monitor(self._before, self._inputs, arrived, known), infos, known)
+        if self._shield.penalty:
+            rewards = self._shield.penalised(rewards, self._entries).astype(rewards.dtype)
             for info in infos:
-                self._gate.charge_agents(info)
+                self._shield.charge_agents(info)
         return self._begin(observations, infos, dones, [{}] * self.num_envs), rewards, dones, infos
 
     def _begin(self, observations: Any, infos: list[Any], fresh: NDArray[np.bool_], options: list[Any]) -> Any:
@@ -123,10 +123,10 @@ class VecSafeAction(VecEnvWrapper):
                     observations[key][i] = observation[key]
                 if not isinstance(observations, dict):
                     observations[i] = observation
-            self._gate.note(self._below.latest(infos, fresh), reset=chosen)
+            self._shield.note(self._below.latest(infos, fresh), reset=chosen)
 
         if self._recoverable_starts:
-            self._gate.redraw(fresh, reset_again)
+            self._shield.redraw(fresh, reset_again)
         return {"obs": observations, "state": self._states.read().copy()} if self._observe_state else observations
 
 

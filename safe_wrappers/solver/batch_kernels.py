@@ -8,17 +8,22 @@ import math
 from typing import Any
 
 from .._arrays import Floats, Ints
-from .._jit import helper, inlined, kernel
-from .._span_kernels import ZERO, Vector, integers, matrix, vector
+from .._runtime.jit import helper, inlined, kernel
+from .._runtime.pointer_kernels import ZERO, Vector, integers, matrix, vector
 from . import group_kernels as grouping
 from .dense_kernels import (
     CORRECTED,
+    ITERATIONS,
+    MULTIPLIERS,
     RELAXED,
+    RESIDUAL,
+    STATUS,
     UNCHANGED,
-    Workspace,
     activate,
+    note_multipliers,
     orthogonalise,
     solve,
+    solve_and_report,
     workspace,
     workspace_size,
 )
@@ -26,7 +31,6 @@ from .group_kernels import Groups
 from .sparse_kernels import ascend, face_size, is_settled, weigh_rows
 from .vector_kernels import add, dot, fill, norm, solve_upper
 
-STATUS, ITERATIONS, RESIDUAL, MULTIPLIERS = range(4)  # a row of the report; a relaxed row's multiplier is negated
 TOO_LARGE = 99  # the status of a sample with a group past the limit, which is left to `large`
 DONE, SOME_TOO_LARGE, REFUSED = 0, 1, -1
 
@@ -40,16 +44,6 @@ def memory_size(k: int, width: int, m: int, limit: int) -> int:
 @inlined
 def _sample(table: Any, s: int) -> Vector:
     return vector(table, table.shape[1] * s if len(table) > 1 else 0, table.shape[1])
-
-
-@helper
-def _note(w: Workspace, count: int, rows: Vector, multipliers: Vector) -> None:
-    """Record the active rows' multipliers, for the rows as they were given. No list of rows means all."""
-    for p in range(count):
-        r = w.active[p]
-        if r < len(w.length):
-            size = max(w.multipliers[p] / w.length[r], 1e-300)
-            multipliers[rows[r] if len(rows) else r] = -size if w.relaxed[r] else size
 
 
 @helper
@@ -74,7 +68,7 @@ def _solve_group(
             w.candidates[known] = k + p if u[j] == high[j] else k + m + p
             known += 1
     status, count, steps = solve(w, known, own[0], A, offsets, (own[1], own[2]), tuning, own[3])
-    _note(w, count, rows, multipliers)
+    note_multipliers(w, count, rows, multipliers)
     report[STATUS], report[ITERATIONS] = max(report[STATUS], float(status)), max(report[ITERATIONS], float(steps))
     for p in range(m):
         u[inputs[p]] = own[3, p]
@@ -167,9 +161,7 @@ def forward(
 
         settings, rest = vector(tuning, 0, len(tuning)), grouping.memory_after(groups)
         if not met and whole:
-            w = workspace(rest, k, m)
-            report[STATUS], count, report[ITERATIONS] = solve(w, ZERO, start, rows, offsets, (least, most), settings, u)
-            _note(w, count, integers(rest, 0, 0), vector(report, MULTIPLIERS, k))
+            solve_and_report(workspace(rest, k, m), start, rows, offsets, (least, most), settings, u, report)
         elif not met:
             _solve_apart(groups, (start, offsets, least, most, settings), limit, rest, u, report)
 

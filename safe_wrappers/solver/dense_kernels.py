@@ -9,19 +9,20 @@ With k rows and m inputs, constraint i is row i below k, then the m upper bounds
 import math
 from typing import NamedTuple, TypeAlias
 
-from .._jit import helper, inlined
-from .._span_kernels import ZERO, Matrix, Vector, integers, matrix, vector
+from .._runtime.jit import helper, inlined
+from .._runtime.pointer_kernels import ZERO, Matrix, Vector, integers, matrix, vector
 from ..status import Status
 from .vector_kernels import add, dot, fill, norm, solve_transposed, solve_upper
 
 UNCHANGED, CORRECTED = int(Status.UNCHANGED), int(Status.CORRECTED)
 RELAXED, UNCONVERGED = int(Status.RELAXED), int(Status.UNCONVERGED)
 
-ZETA, STEPS, ROUNDS, PASSES, TOLERANCE, TUNING = range(6)  # the entries of `options.tuning`, and their count
+ZETA, STEPS, ROUNDS, PASSES, TOLERANCE, FINISHES = range(6)  # the entries of `options.tuning`
+STATUS, ITERATIONS, RESIDUAL, MULTIPLIERS = range(4)  # a row of the report; a relaxed row's multiplier is negated
 VIOLATED = 1e-12  # relative excess at which a constraint is pivoted in
 DEPENDENT = 1e-11  # a unit normal this close to the span of the active ones adds nothing
 FAR = 1e3  # rows further out of reach than this many boxes are drawn in, so that relaxing them is precise
-SOLVED, STALLED = -1, -2  # what `_pivot` returns in place of the constraint that proves infeasibility
+SOLVED, GAVE_UP = -1, -2  # what `_pivot` returns in place of the constraint that proves infeasibility
 
 Box: TypeAlias = tuple[Vector, Vector]
 
@@ -98,12 +99,12 @@ def _load(w: Workspace, A: Matrix, b: Vector, low: Vector, high: Vector) -> bool
 
 @helper
 def _split(w: Workspace, count: int, nominal: Vector, low: Vector, high: Vector, tuning: Vector, y: Vector) -> int:
-    """Davis–Yin steps on the first `count` candidates. Lists in their place the constraints that seem to bind.
+    """Davis–Yin steps on the first `count` candidates. Returns how many it took to converge, or 0 if it has not.
 
     With C1 = {bounds on u, s ≥ 0} and C2 = {Au + s = b}, a step on the pair (y, slack) is
         x = P_C1(y);   y ← y + P_C2(2x − y − ζ·(x_u − nominal, 0)) − x
     """
-    k, m, u = len(w.slack), len(y), w.direction
+    m, u = len(y), w.direction
     for r in range(count):
         i = w.candidates[r]
         gap = w.offsets[i] - dot(w.normals[i], nominal)
@@ -120,22 +121,36 @@ def _split(w: Workspace, count: int, nominal: Vector, low: Vector, high: Vector,
         for q in range(m - p):
             row[q] *= scale
 
-    for _ in range(int(tuning[STEPS])):
+    x = vector(w.coordinates, 0, m)
+    for step in range(int(tuning[STEPS])):
         for j in range(m):
-            x = min(max(y[j], low[j]), high[j])
-            u[j] = 2.0 * x - y[j] - tuning[ZETA] * (x - nominal[j])
-            y[j] -= x
+            x[j] = min(max(y[j], low[j]), high[j])
+            u[j] = 2.0 * x[j] - y[j] - tuning[ZETA] * (x[j] - nominal[j])
         for r in range(count):
             i = w.candidates[r]
             add(u, w.offsets[i] - abs(w.slack[i]), w.normals[i])
         solve_transposed(w.R, m, u)
         solve_upper(w.R, m, u)
-        add(y, 1.0, u)
+        change = residual = size = 0.0
+        for j in range(m):
+            y[j], change = y[j] - x[j] + u[j], change + (u[j] - x[j]) ** 2
+            x[j] = min(max(y[j], low[j]), high[j])
+            size = max(size, abs(x[j]), abs(min(max(nominal[j], low[j]), high[j])))
         for r in range(count):
-            i = w.candidates[r]
-            w.slack[i] = min(w.slack[i], 0.0) + w.offsets[i] - dot(w.normals[i], u)
+            i, before = w.candidates[r], w.slack[w.candidates[r]]
+            w.slack[i] = min(before, 0.0) + w.offsets[i] - dot(w.normals[i], u)
+            if not tuning[FINISHES]:
+                change += (w.slack[i] - before) ** 2
+                residual += (dot(w.normals[i], x) + max(w.slack[i], 0.0) - w.offsets[i]) ** 2
+        if not tuning[FINISHES] and max(change / tuning[ZETA] ** 2, residual) <= (tuning[TOLERANCE] * size) ** 2:
+            return step + 1
+    return 0
 
-    binding = 0
+
+@inlined
+def _suggested(w: Workspace, count: int, low: Vector, high: Vector, y: Vector) -> int:
+    """After `_split`, list in place of the candidates the constraints that seem to bind. Returns their count."""
+    k, m, binding = len(w.slack), len(y), 0
     for r in range(count):
         if w.slack[w.candidates[r]] < 0.0:
             w.candidates[binding] = w.candidates[r]
@@ -236,7 +251,7 @@ def _most_violated(w: Workspace, u: Vector, size: float) -> int:
     for j in range(m):
         size = max(size, abs(u[j]))
         if not math.isfinite(u[j]):
-            return STALLED
+            return GAVE_UP
     worst, largest = SOLVED, VIOLATED * size
     for i in range(k + 2 * m):
         excess = (dot(w.normals[i], u) if i < k else u[i - k] if i < k + m else -u[i - k - m]) - w.offsets[i]
@@ -275,7 +290,7 @@ def _pivot(w: Workspace, count: int, u: Vector, size: float) -> tuple[int, int]:
         else:
             w.multipliers[count] = multiplier
             count, entering = activate(w, count, entering, remainder), SOLVED
-    return STALLED, count
+    return GAVE_UP, count
 
 
 @helper
@@ -328,8 +343,9 @@ def solve(
     if hopeless:
         guesses = 0
     elif guesses > 1 and not known:  # one violated row leaves nothing to guess
-        guesses, steps = _split(w, guesses, nominal, low, high, tuning, u), int(tuning[STEPS])
-    level, outcome, count = 0.0, STALLED, ZERO
+        _split(w, guesses, nominal, low, high, tuning, u)
+        guesses, steps = _suggested(w, guesses, low, high, u), int(tuning[STEPS])
+    level, outcome, count = 0.0, GAVE_UP, ZERO
     for _ in range(4 * k + 10):
         outcome, count = _pivot(w, _start(w, guesses, nominal, u), u, size)
         if outcome < 0:
@@ -350,3 +366,52 @@ def solve(
     if hopeless or level > tuning[TOLERANCE] * size:
         return RELAXED, count, steps
     return CORRECTED if moved else UNCHANGED, count, steps
+
+
+@helper
+def note_multipliers(w: Workspace, count: int, rows: Vector, multipliers: Vector) -> None:
+    """Record the active rows' multipliers, for the rows as they were given. No list of rows means all."""
+    for p in range(count):
+        r = w.active[p]
+        if r < len(w.length):
+            size = max(w.multipliers[p] / w.length[r], 1e-300)
+            multipliers[rows[r] if len(rows) else r] = -size if w.relaxed[r] else size
+
+
+@helper
+def _split_alone(
+    w: Workspace, nominal: Vector, A: Matrix, b: Vector, box: Box, tuning: Vector, u: Vector, report: Vector
+) -> None:
+    """Davis–Yin steps on all the rows, with no pivots after them."""
+    (low, high), met, count = box, True, ZERO
+    for j in range(len(u)):
+        u[j] = min(max(nominal[j], low[j]), high[j])
+    for i in range(len(b)):
+        met &= dot(A[i], u) <= b[i]
+    if met:
+        return
+    hopeless = _load(w, A, b, low, high)
+    for i in range(len(b)):
+        w.candidates[count] = i
+        count += w.offsets[i] < math.inf
+    steps = _split(w, count, nominal, low, high, tuning, u)
+    for j in range(len(u)):
+        u[j] = min(max(u[j], low[j]), high[j])
+    for r in range(count):
+        i = w.candidates[r]
+        report[MULTIPLIERS + i] = max(-w.slack[i], 0.0) / (w.length[i] * tuning[ZETA])
+    report[STATUS] = UNCONVERGED if not steps else RELAXED if hopeless else CORRECTED
+    report[ITERATIONS] = steps if steps else tuning[STEPS]
+
+
+@inlined
+def solve_and_report(
+    w: Workspace, nominal: Vector, A: Matrix, b: Vector, box: Box, tuning: Vector, u: Vector, report: Vector
+) -> None:
+    """`report` starts as zeros. Its residual is left to the caller."""
+    if not tuning[FINISHES]:
+        _split_alone(w, nominal, A, b, box, tuning, u, report)
+        return
+    report[STATUS], count, report[ITERATIONS] = solve(w, ZERO, nominal, A, b, box, tuning, u)
+    if count:
+        note_multipliers(w, count, integers(report, 0, 0), vector(report, MULTIPLIERS, len(b)))

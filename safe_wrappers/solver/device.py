@@ -9,8 +9,7 @@ from torch import Tensor
 
 from . import pivoting
 from .algebra import FEW_INPUTS, combine, decompose, dual_basis, times, unit_rows
-from .batch_kernels import MULTIPLIERS
-from .dense_kernels import STEPS, TOLERANCE, ZETA
+from .dense_kernels import MULTIPLIERS, STEPS, TOLERANCE, ZETA
 from .exact import Solution
 from .problem import Layout
 

@@ -6,8 +6,7 @@ import numpy as np
 
 from .._arrays import Floats
 from . import batch_kernels as kernels
-from .batch_kernels import MULTIPLIERS
-from .dense_kernels import TOLERANCE
+from .dense_kernels import MULTIPLIERS, STATUS, TOLERANCE
 from .problem import Layout, Problem
 
 MAX_GROUP = 160
@@ -34,7 +33,7 @@ def solve(layout: Layout, problem: Problem, tuning: Floats) -> Solution:
     if outcome == kernels.SOME_TOO_LARGE:
         from . import large  # SciPy's sparse modules are slow to import
 
-        for s in np.flatnonzero(reports[:, kernels.STATUS] == kernels.TOO_LARGE).tolist():
+        for s in np.flatnonzero(reports[:, STATUS] == kernels.TOO_LARGE).tolist():
             actions[s], reports[s] = large.solve(*large.sample(layout, problem, s), tuning[TOLERANCE])
     return Solution(actions, reports)
 

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from .._jit import helper, inlined
-from .._span_kernels import Matrix, Vector, integers, vector
+from .._runtime.jit import helper, inlined
+from .._runtime.pointer_kernels import Matrix, Vector, integers, vector
 from .vector_kernels import fill
 
 END = -1

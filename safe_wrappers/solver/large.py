@@ -1,13 +1,13 @@
 """One sample in which hundreds of inputs push on each other, as in a jam or a platoon.
 
-Pivoting would take a step per binding row there. Interior-point steps find them all at once, and an exact
-solve on those rows finishes. Both use a sparse factorisation of I + CᵀDC for a diagonal D.
+Pivoting would take a step per binding row there. PIQP's interior-point steps find them all at once, and an exact
+solve on those rows finishes.
 """
 
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+import piqp
 from scipy import sparse
 from scipy.optimize import linprog
 from scipy.sparse.linalg import splu
@@ -28,7 +28,7 @@ def sample(layout: Layout, problem: Problem, s: int) -> tuple[Floats, Rows, Floa
 
 
 def solve(nominal: Floats, A: Rows, b: Floats, low: Floats, high: Floats, tolerance: float) -> tuple[Floats, Floats]:
-    """The action, and its row of the report. Conflicting rows get the least total violation."""
+    """The action, and its row of the report. Conflicting rows get the least worst violation."""
     A, scale = _unit_rows(A)
     usable = (scale > 0) & np.isfinite(b)
     rows, offsets, box = A[usable], b[usable] * scale[usable], sparse.eye_array(len(nominal), format="csr")
@@ -67,15 +67,10 @@ def _unit_rows(A: Rows) -> tuple[Rows, Floats]:
     return sparse.diags_array(scale) @ A, scale
 
 
-def _factor(C: Rows, weights: Floats) -> Callable[[Floats], Floats]:
-    matrix = sparse.eye_array(C.shape[1]) + C.T @ sparse.diags_array(weights) @ C
-    solver: Callable[[Floats], Floats] = splu(matrix.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0).solve
-    return solver
-
-
 def _on_rows(nominal: Floats, N: Rows, offsets: Floats, multipliers: Floats) -> tuple[Floats, Floats]:
     """The nearest point with N u = offsets, by the method of multipliers, which copes with dependent rows."""
-    inverse, u = _factor(N, np.full(len(offsets), STIFFNESS)), nominal
+    matrix = (sparse.eye_array(N.shape[1]) + STIFFNESS * N.T @ N).tocsc()
+    inverse, u = splu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0).solve, nominal
     for _ in range(30):
         step = inverse(nominal - u - N.T @ (multipliers + STIFFNESS * (N @ u - offsets)))
         multipliers = multipliers + STIFFNESS * (N @ u - offsets + N @ step)
@@ -87,14 +82,14 @@ def _on_rows(nominal: Floats, N: Rows, offsets: Floats, multipliers: Floats) -> 
 
 def _nearest(nominal: Floats, C: Rows, d: Floats) -> tuple[Floats, Floats, bool]:
     """The nearest u with C u ≤ d, its multipliers, and whether they pass the optimality conditions."""
-    u, slack, multipliers = nominal, np.maximum(d - C @ nominal, 1.0), np.ones(len(d))
-    for _ in range(60):
-        if slack @ multipliers < 1e-13 * len(d) or multipliers.max() > 1e12:  # converged, or the rows conflict
-            break
-        u, slack, multipliers = _interior_step(nominal, C, d, u, slack, multipliers)
-
-    active = multipliers > slack
-    for _ in range(10 if multipliers.max() <= 1e12 else 0):
+    solver, identity = piqp.SparseSolver(), sparse.identity(len(nominal), format="csc")
+    for name in ("eps_abs", "eps_rel", "eps_duality_gap_abs", "eps_duality_gap_rel"):
+        setattr(solver.settings, name, 1e-11)
+    solver.setup(identity, -nominal, G=sparse.csc_matrix(C), h_u=d)
+    solver.solve()  # its answer is only a guess at the rows that bind, so its status does not matter
+    u, multipliers = np.array(solver.result.x), np.array(solver.result.z_u)
+    active = multipliers > d - C @ u
+    for _ in range(10 if (C @ u - d).max() < 1e-6 else 0):
         multipliers = multipliers * active
         u, multipliers[active] = _on_rows(nominal, C[active], d[active], multipliers[active])
         excess, size = C @ u - d, max(np.abs(u).max(), 1)
@@ -110,28 +105,15 @@ def _nearest(nominal: Floats, C: Rows, d: Floats) -> tuple[Floats, Floats, bool]
     return u, np.zeros(len(d)), False
 
 
-def _interior_step(
-    nominal: Floats, C: Rows, d: Floats, u: Floats, slack: Floats, multipliers: Floats
-) -> tuple[Floats, Floats, Floats]:
-    """Mehrotra's predictor and corrector. The weights are capped, to keep the factorisation accurate."""
-    softened = slack + 1e-11 * multipliers
-    inverse, gap = _factor(C, multipliers / softened), slack @ multipliers / len(d)
-    unbalanced, excess, target = u - nominal + C.T @ multipliers, C @ u + slack - d, -slack * multipliers
-    for _ in range(2):
-        move = inverse(-unbalanced - C.T @ ((target + multipliers * excess) / softened))
-        more = (target + multipliers * (excess + C @ move)) / softened
-        looser = (target - slack * more) / multipliers
-        length = 0.995 / max(0.995, (-looser / slack).max(), (-more / multipliers).max())
-        reached = (slack + length * looser) @ (multipliers + length * more) / len(d)
-        target = target + (reached / gap) ** 3 * gap - looser * more
-    return u + length * move, slack + length * looser, multipliers + length * more
-
-
 def _least_violation(rows: Rows, offsets: Floats, low: Floats, high: Floats) -> Floats:
-    k, m = rows.shape
-    bounds = np.c_[np.r_[low, np.zeros(k)], np.r_[high, np.full(k, np.inf)]]
-    found = linprog(np.r_[np.zeros(m), np.ones(k)], sparse.hstack([rows, -sparse.eye_array(k)]), offsets, bounds=bounds)
-    shortfall: Floats = (
-        np.maximum(rows @ np.clip(found.x[:m], low, high) - offsets, 0) if found.success else np.zeros(k)
-    )
+    """Each row's: the least worst, and within that the least total, so that rows outside a conflict are still met."""
+    (k, m), most = rows.shape, np.inf
+    for loosening in (sparse.csr_array(np.ones((k, 1))), sparse.eye_array(k)):
+        count = loosening.shape[1]
+        bounds = np.c_[np.r_[low, np.zeros(count)], np.r_[high, np.full(count, most)]]
+        found = linprog(np.r_[np.zeros(m), np.ones(count)], sparse.hstack([rows, -loosening]), offsets, bounds=bounds)
+        if not found.success:
+            return np.zeros(k)
+        shortfall: Floats = np.maximum(rows @ np.clip(found.x[:m], low, high) - offsets, 0)
+        most = shortfall.max()
     return shortfall

@@ -20,8 +20,8 @@ from .._arrays import (
 )
 from . import device, exact
 from .exact import Solution
+from .iteration import PlainRun
 from .options import DYS, SparseRows, tuning
-from .plain import PlainRun
 from .problem import Layout, Problem, as_argument, lay_out
 from .result import Projection
 from .weights import Scaling
@@ -54,6 +54,13 @@ def project(
         warm_start: An earlier result, or a guess at u, for the plain iteration to start from. The exact
             finish does not use it.
     """
+    return project_given(action, A, b, low, high, weights, solver, warm_start)
+
+
+def project_given(
+    action: Any, A: Any, b: Any, low: Any, high: Any, weights: Any, solver: DYS, known: Any
+) -> Projection:
+    """`known` is a warm start; or the `Solution` itself, which leaves only its gradient to be attached."""
     refuse_export()
     columns = None
     if type(A) is SparseRows:
@@ -62,11 +69,11 @@ def project(
     layout = lay_out(*[getattr(value, "shape", ()) for value in given], None if columns is None else columns.shape)
     itemsize = min(given[1].itemsize, given[2].itemsize)
     if weights is None:
-        return _project(layout, given, columns, solver, itemsize, warm_start)
+        return _project(layout, given, columns, solver, itemsize, known)
     scaling = Scaling(given, columns, as_argument(weights))
     shapes = [value.shape for value in scaling.arguments]
     layout = lay_out(*shapes, None if columns is None else columns.shape)
-    result = _project(layout, scaling.arguments, columns, solver, itemsize, scaling.guess(warm_start))
+    result = _project(layout, scaling.arguments, columns, solver, itemsize, scaling.guess(known))
     result.action = scaling.undo(result.action)
     return result
 
@@ -81,7 +88,9 @@ def _project(
         given = tuple([value.copy() if type(value) is np.ndarray else value for value in given])
 
     solution = iterate = None
-    if solver.exact_finish and columns is None and device.is_worthwhile(layout, where):
+    if isinstance(warm_start, Solution):
+        solution, warm_start, pull_back = warm_start, None, partial(_on_cpu, layout, layout.problem(given, columns))
+    elif solver.exact_finish and columns is None and device.is_worthwhile(layout, where):
         tables: Any = tuple(layout.tensor(i, value, where).detach().contiguous() for i, value in enumerate(given))
         solution, pull_back = device.solve(tables, tuning(solver, itemsize).tolist()), partial(_on_device, tables)
     if solution is None:

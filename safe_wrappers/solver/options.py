@@ -30,7 +30,7 @@ class DYS:
         gradient: "implicit" is exact. "jacobian_free" differentiates one step from the answer,
             "straight_through" hands the gradient to the action as it is, and "unrolled" differentiates
             every step of the plain iteration.
-        exact_finish: Whether to end with active-set pivots. Without them, the plain iteration runs in torch.
+        exact_finish: Whether to end with active-set pivots. Without them, the plain iteration runs alone.
     """
 
     zeta: float = 0.8
@@ -59,12 +59,14 @@ def tuning(solver: DYS, itemsize: int = 8, bounded: bool = False) -> Floats:
 
     With `bounded`, `max_iterations` counts passes over the sparse rows, so the time is linear in their number.
     """
-    steps = min(solver.max_iterations, STEPS_BEFORE_FINISH)
+    steps = min(solver.max_iterations, STEPS_BEFORE_FINISH) if solver.exact_finish else solver.max_iterations
     rounds, passes = min(solver.max_iterations, MAX_ROUNDS), MAX_PASSES
     if bounded:
         rounds = min(math.ceil(solver.max_iterations / BOUNDED_PASSES), MAX_ROUNDS)
         passes = math.ceil(solver.max_iterations / rounds)
-    return np.array([solver.zeta, steps, rounds, passes, max(solver.tolerance_for(itemsize), 1e-12)])
+    return np.array(
+        [solver.zeta, steps, rounds, passes, max(solver.tolerance_for(itemsize), 1e-12), solver.exact_finish]
+    )
 
 
 @dataclass(frozen=True, slots=True)

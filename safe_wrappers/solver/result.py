@@ -6,7 +6,7 @@ import numpy as np
 
 from .._arrays import like
 from ..status import Status
-from .batch_kernels import ITERATIONS, RESIDUAL, STATUS
+from .dense_kernels import ITERATIONS, RESIDUAL, STATUS
 from .exact import Solution
 from .splitting import Iterate
 

@@ -7,8 +7,8 @@ For multipliers λ ≥ 0, u = clip(nominal − Aᵀλ) is the answer once it mee
 import math
 from typing import NamedTuple
 
-from .._jit import helper, inlined
-from .._span_kernels import ZERO, Vector, integers, vector
+from .._runtime.jit import helper, inlined
+from .._runtime.pointer_kernels import ZERO, Vector, integers, vector
 from .dense_kernels import PASSES, ROUNDS, VIOLATED
 from .group_kernels import END, Groups, entries, join, link, row_times, separate
 from .vector_kernels import add, dot, fill

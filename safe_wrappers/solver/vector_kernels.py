@@ -2,8 +2,8 @@
 
 import math
 
-from .._jit import helper, inlined, vectorised
-from .._span_kernels import Matrix, Vector, vector
+from .._runtime.jit import helper, inlined, vectorised
+from .._runtime.pointer_kernels import Matrix, Vector, vector
 
 LONG = 12  # entries from which vector instructions repay a call
 
@@ -80,25 +80,3 @@ def solve_transposed(R: Matrix, count: int, x: Vector) -> None:
     for i in range(count):
         x[i] /= R[i, i]
         add(vector(x, i + 1, count - i - 1), -x[i], vector(R[i], i + 1, count - i - 1))
-
-
-@inlined
-def _distance(a: Vector, b: Vector) -> float:
-    total = 0.0
-    for j in range(len(a)):
-        total += (a[j] - b[j]) * (a[j] - b[j])
-    return total
-
-
-@helper
-def ranked(points: Matrix, target: Vector, rank: int) -> int:
-    """The index of the point that is nearest to the target after `rank` others. Ties go by index."""
-    chosen, passed = -1, -1.0
-    for _ in range(rank + 1):
-        best, least = 0, math.inf
-        for i in range(len(points)):
-            distance = _distance(points[i], target)
-            if distance < least and (distance > passed or (distance == passed and i > chosen)):
-                best, least = i, distance
-        chosen, passed = best, least
-    return chosen

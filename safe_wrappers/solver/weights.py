@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import device_for_doubles, first_tensor, like, reject, with_gradient_of
+from .exact import Solution
 from .result import Projection
 
 
@@ -40,7 +41,7 @@ class Scaling:
         self._roots, self._original = roots, (action, low, high)
 
     def guess(self, warm_start: Any) -> Any:
-        if warm_start is None or isinstance(warm_start, Projection):
+        if warm_start is None or isinstance(warm_start, Projection | Solution):
             return warm_start
         return self._double(warm_start) * self._roots
 

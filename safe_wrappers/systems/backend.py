@@ -9,10 +9,11 @@ import numpy as np
 from torch import Tensor
 
 from .._arrays import Floats
-from .._lock import LOCK, locked
-from . import kernels
-from .integrator import advance
-from .model import Facts, Formula, Model, margins_at
+from .._runtime import call_kernels as kernels
+from .._runtime.compiler.normal import Facts
+from .._runtime.lock import LOCK, locked
+from .integrator import Stepping, advance
+from .model import Formula, Model, margins_at
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ class Routine(ABC):
         With `own_parameters`, each row reads those that lie `backend.stride` bytes after the last row's.
         """
 
-    def __call__(self, table: Floats, own_parameters: bool = False) -> Floats:
+    def __call__(self, table: Floats, own_parameters: bool = True) -> Floats:
         """Run on a contiguous (batch, entries) table. A repeating routine works in place."""
         result = table if self.repeats else np.empty((len(table), self.width))
         try:
@@ -94,7 +95,7 @@ class Backend(ABC):
     """Whether they have a graph. Code that cannot be traced has none, and nor has a simulator."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self.model, self.owners = model, tuple(range(model.k))
         self._built: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -113,13 +114,14 @@ class Backend(ABC):
         return self.once(formula, lambda: self._build(formula, entries, repeats))
 
     def margins(self, states: Floats) -> Floats:
-        return self.routine(margins_at, self.model.n)(states)
+        return self.routine(margins_at, self.model.n)(states, own_parameters=False)
 
     def next_states(self, states: Floats, actions: Floats) -> Floats:
         """Where each row of states is after one step under its action."""
-        start = np.broadcast_to([0.0, 0.0, 1.0], (len(states), 3))
-        table = np.ascontiguousarray(np.hstack([start, actions, states]))
-        return self.routine(advance, table.shape[1], repeats=True)(table)[:, -self.model.n :]
+        layout = self.once(Stepping, lambda: Stepping.layout(self.model))
+        table, state = np.zeros((len(states), layout.size)), layout.span("state")
+        table[:, layout.span("substep")], table[:, layout.span("action")], table[:, state] = 1.0, actions, states
+        return self.routine(advance, layout.size, repeats=True)(table, own_parameters=False)[:, state]
 
     @abstractmethod
     def _build(self, formula: Formula, entries: int, repeats: bool) -> Routine: ...

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats, to_floats
+from .._runtime.precision import default_to_double, in_double
 from .eager import Estimates
 from .model import Model, StateFunction
-from .precision import default_to_double, in_double
 from .structure import probe_states
 
 MAX_STATE_DIM, MAX_MARGINS, MAX_INPUTS, MAX_CHOICES = 512, 512, 64, 256
@@ -25,9 +25,14 @@ def build_model(given: Mapping[str, Any]) -> tuple[Model, Tensor]:
         raise ValueError(f"state_dim must be a whole number from 1 to {MAX_STATE_DIM}, but is {n!r}.")
     n = int(n)
     check_duration("dt", dt)
-    for name in ("f", "g", "h0", "step", "backup"):
-        if not callable(given[name]) and not (given[name] is None and name in ("h0", "step", "backup")):
-            raise TypeError(f"{name} must be a function, but is a {type(given[name]).__name__}. Wrap it in a lambda.")
+    backups = {} if given["backup"] is None else {"backup": given["backup"]}
+    if isinstance(given["backup"], list | tuple):
+        if not given["backup"]:
+            raise ValueError("backup is an empty list. Leave it out for the backup that is derived from the model.")
+        backups = {f"backup[{index}]": each for index, each in enumerate(given["backup"])}
+    for name, function in ({name: given[name] for name in ("f", "g", "h0", "step")} | backups).items():
+        if not callable(function) and not (function is None and name in ("h0", "step")):
+            raise TypeError(f"{name} must be a function, but is a {type(function).__name__}. Wrap it in a lambda.")
 
     states = torch.from_numpy(probe_states(n, 18))
     f, g, margins = (
@@ -59,17 +64,21 @@ def build_model(given: Mapping[str, Any]) -> tuple[Model, Tensor]:
             f"No action lies between low {low(states[0]).tolist()} and high {high(states[0]).tolist()}. "
             "Pass low ≤ high, with no NaN."
         )
-    step, backup = (None if given[name] is None else in_double(given[name]) for name in ("step", "backup"))
+    step, controllers = (
+        None if given["step"] is None else in_double(given["step"]),
+        list(map(in_double, backups.values())),
+    )
     if step is not None:
         states = _defined_at("step", lambda x: step(x, torch.zeros(m, dtype=x.dtype)), states, (n,))
-    if backup is not None:
-        states = _defined_at("backup", backup, states, (m,))
+    for name, controller in zip(backups, controllers, strict=True):
+        states = _defined_at(name, controller, states, (m,))
+    backup = (lambda x: torch.cat([controller(x) for controller in controllers])) if controllers else None
 
     def h0(x: Tensor) -> Tensor:
         return margins(x).reshape(k)
 
     extras = _disturbance(given["disturbance"], n), tuple(map(tuple, choices.tolist()))
-    return Model(n, m, k, float(dt), f, g, h0, low, high, step, backup, h0, Estimates(), *extras), states
+    return Model(n, m, k, float(dt), f, g, h0, low, high, step, backup, len(backups), h0, Estimates(), *extras), states
 
 
 def _disturbance(given: Any, n: int) -> tuple[float, ...]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Flags, Floats, Ints
-from .interval import Interval
+from .._runtime.interval import Interval
 from .model import Model
 from .system import System
 

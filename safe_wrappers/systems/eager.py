@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats
-from .._lock import locked
+from .._runtime.compiler.normal import Facts
+from .._runtime.interval import Interval
+from .._runtime.lock import locked
+from .._runtime.precision import default_to_double
 from .backend import Backend, PythonRoutine, Routine
-from .interval import Interval
-from .model import Facts, Formula, Model, StateFunction, finite_or
-from .precision import default_to_double
+from .model import Formula, Model, StateFunction, finite_or
 
 
 class Estimates:

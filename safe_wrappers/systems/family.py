@@ -12,14 +12,13 @@ import casadi as ca
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from .._arrays import Floats, Ints, to_floats
-from .._lock import locked
-from .compiler import CompiledBackend
-from .compiler.parameters import MAX_PARAMETERS, SAMPLES
-from .compiler.recording import Form
-from .compiler.tracer import Tracer
+from .._runtime.compiler.parameters import MAX_PARAMETERS, SAMPLES
+from .._runtime.compiler.recording import Form
+from .._runtime.compiler.tracer import Tracer
+from .._runtime.lock import locked
+from .compiled import CompiledBackend
 from .sources import Snapshot
 from .swarm import AnySystem
 from .system import System
@@ -116,7 +115,10 @@ class Family:
         places[self._varies], start, changes = self._copies, 0, dict[str, Any]()
         for name, recording in backend.recordings.items():
             own, given = slice(start, start := start + len(recording.places)), getattr(member, name)
-            if callable(given) or (given is not None and self._varies[own].any()):
+            if name == "backup" and backend.model.backups > 1:
+                replay = _Replay(recording.form, witnesses[0, own], places[own], self._numbers)
+                changes[name] = [partial(_one_of, replay, backend.model.m, i) for i in range(backend.model.backups)]
+            elif callable(given) or name == "backup" or (given is not None and self._varies[own].any()):
                 changes[name] = _Replay(recording.form, witnesses[0, own], places[own], self._numbers)
             elif given is not None:
                 changes[name] = to_floats(given)
@@ -131,6 +133,10 @@ class Family:
         self._numbers.detach().numpy()[:-1] = numbers[self._sources]
 
 
+def _one_of(backups: "_Replay", m: int, index: int, x: Tensor) -> Tensor:
+    return backups(x)[index * m : (index + 1) * m]
+
+
 class _Replay:
     def __init__(self, form: Form, constants: Floats, places: Ints, numbers: Tensor) -> None:
         self._form, self._slots, self._numbers = (
@@ -143,7 +149,7 @@ class _Replay:
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         inputs = torch.cat(arguments)
-        if isinstance(tracer := _get_current_dispatch_mode(), Tracer):
+        if tracer := Tracer.active():
             result = self._on(*(tracer.symbols(each).column() for each in (inputs, self._numbers.clone())))
             return tracer.tensor(result, torch.zeros(self._form.shape))
         values = self._function(inputs.numpy(force=True), self._numbers.numpy(force=True))

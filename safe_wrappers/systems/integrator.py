@@ -1,14 +1,15 @@
-"""The flow of ẋ = f + g·u under a held action, in pieces of a step that are halved until they are accurate."""
+"""The flow of ẋ = f + g·u under a held action, in substeps of a step that are halved until they are accurate."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from .._runtime.records import Layout, Record
 from .model import Model
 
 TOLERANCE = 1e-8
-SMALLEST_PIECE = 2.0**-10
+SMALLEST_SUBSTEP = 2.0**-10
 
 # Dormand and Prince's 5(4) pair. The last stage is the end point, so its slope comes free.
 _STAGES = (
@@ -23,8 +24,8 @@ _ERROR = (71 / 57600, 0.0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Where a piece of a step ends, the velocity at both ends, and the estimated error of each entry."""
+class Substep:
+    """Where a substep of a step ends, the velocity at both ends, and the estimated error of each entry."""
 
     end: Tensor
     start_velocity: Tensor
@@ -33,7 +34,7 @@ class Piece:
     accurate: Tensor
 
 
-def flow(model: Model, x: Tensor, u: Tensor, duration: Tensor, magnitudes: Tensor | float = 0.0) -> Piece:
+def flow(model: Model, x: Tensor, u: Tensor, duration: Tensor, magnitudes: Tensor | float = 0.0) -> Substep:
     """Errors are judged beside the size of each entry plus its magnitude."""
     first = model.velocity(x, u)
     changes = [torch.zeros_like(first)]  # slopes less the first: steady entries then cost nothing and are exact
@@ -43,32 +44,49 @@ def flow(model: Model, x: Tensor, u: Tensor, duration: Tensor, magnitudes: Tenso
         changes.append(last - first)
     error = (duration * (torch.tensor(_ERROR) @ torch.stack(changes))).abs()
     size = x.abs() + end.abs() + 1e-4 * (end - x).abs().max() + magnitudes
-    return Piece(end, first, last, error, (error <= TOLERANCE * size).all())
+    return Substep(end, first, last, error, (error <= TOLERANCE * size).all())
 
 
-def next_piece(elapsed: Tensor, piece: Tensor, retry: Tensor) -> tuple[Tensor, Tensor]:
-    """The share of the step that is done and the next piece's share, after a piece is retried or taken.
+def next_substep(elapsed: Tensor, substep: Tensor, retry: Tensor) -> tuple[Tensor, Tensor]:
+    """The share of the step that is done and the next substep's share, after a substep is retried or taken.
 
-    Pieces are powers of two, so they add up to exactly 1.
+    Substeps are powers of two, so they add up to exactly 1.
     """
-    done = torch.where(retry, elapsed, elapsed + piece)
-    pairs = done / piece / 2
-    grown = torch.where(pairs == pairs.floor(), 2 * piece, piece)
-    return done, torch.where(retry, piece / 2, torch.where(done == 1, 1.0, grown))
+    done = torch.where(retry, elapsed, elapsed + substep)
+    pairs = done / substep / 2
+    grown = torch.where(pairs == pairs.floor(), 2 * substep, substep)
+    return done, torch.where(retry, substep / 2, torch.where(done == 1, 1.0, grown))
 
 
 def one_step(model: Model, row: Tensor) -> Tensor:
-    """From (state, action) to the next state, in one piece and so with derivatives."""
+    """From (state, action) to the next state, in one substep and so with derivatives."""
     x, u = row[: model.n], row[model.n :]
     return model.step(x, u) if model.step else flow(model, x, u, torch.tensor(model.dt)).end
 
 
+@dataclass(frozen=True)
+class Stepping(Record):
+    """One step in progress."""
+
+    finished: Tensor
+    elapsed: Tensor
+    substep: Tensor
+    action: Tensor
+    state: Tensor
+
+    @staticmethod
+    def layout(model: Model) -> Layout["Stepping"]:
+        return Layout.of(Stepping, action=model.m, state=model.n)
+
+    def advanced(self, model: Model) -> "Stepping":
+        if model.step is not None:
+            return self.changed(finished=1, state=model.step(self.state, self.action))
+        taken = flow(model, self.state, self.action, self.substep * model.dt)
+        retry = ~taken.accurate & (self.substep > SMALLEST_SUBSTEP)
+        elapsed, substep = next_substep(self.elapsed, self.substep, retry)
+        return Stepping(elapsed == 1, elapsed, substep, self.action, torch.where(retry, self.state, taken.end))
+
+
 def advance(model: Model, row: Tensor) -> Tensor:
-    """A repeating formula that takes (finished, elapsed, piece, action, state) through one step."""
-    elapsed, piece, u, x = row[1], row[2], row[3 : 3 + model.m], row[3 + model.m :]
-    if model.step is not None:
-        return torch.cat([torch.ones(3), u, model.step(x, u)])
-    taken = flow(model, x, u, piece * model.dt)
-    retry = ~taken.accurate & (piece > SMALLEST_PIECE)
-    elapsed, piece = next_piece(elapsed, piece, retry)
-    return torch.cat([torch.stack([(elapsed == 1).double(), elapsed, piece]), u, torch.where(retry, x, taken.end)])
+    """The formula that repeats until a `Stepping` is finished."""
+    return Stepping.layout(model).unpack(row).advanced(model).pack()

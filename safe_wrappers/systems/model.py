@@ -6,33 +6,17 @@ tensor's value. A backend either compiles it or maps it over a batch in torch, s
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import NamedTuple, Protocol, Self, TypeAlias
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .._arrays import Flags, Floats
-from .interval import Interval
+from .._runtime.interval import Interval
 
 StateFunction: TypeAlias = Callable[[Tensor], Tensor]
 Formula: TypeAlias = Callable[["Model", Tensor], Tensor]
-
-
-class Facts(NamedTuple):
-    """What a formula's graph shows about each entry of its result.
-
-    Attributes:
-        reads: (results, entries), the entries of the row that it may depend on.
-        jumps: Whether it may be discontinuous.
-        vanishes: Whether it is zero everywhere. For a difference, that shows two functions to be the same.
-        size: How many operations the whole has.
-    """
-
-    reads: Flags
-    jumps: Flags
-    vanishes: Flags
-    size: float
 
 
 class Calculus(Protocol):
@@ -58,6 +42,7 @@ class Calculus(Protocol):
 class Model:
     """ẋ = f(x) + g(x)u with n state entries, m inputs and k margins.
 
+    `backup` gives the actions of the user's `backups` controllers, end to end.
     `branches` is h0 with each `min` of several margins taken apart, as far as its graph shows them.
     `disturbance` has a bound per state entry and `choices` a row per allowed action; each is empty if not given.
     """
@@ -73,6 +58,7 @@ class Model:
     high: StateFunction
     step: Callable[[Tensor, Tensor], Tensor] | None
     backup: StateFunction | None
+    backups: int
     branches: StateFunction
     calculus: Calculus
     disturbance: tuple[float, ...]
@@ -104,44 +90,14 @@ class Model:
     def jacobian(self, function: StateFunction, x: Tensor) -> Tensor:
         return self.derivative(function, x, torch.eye(self.n))
 
-    def drift_rate(self, function: StateFunction) -> StateFunction:
+    def lie_f(self, function: StateFunction) -> StateFunction:
         """The Lie derivative of a function along f."""
         return lambda x: self.derivative(function, x, self.f(x)[:, None])[:, 0]
 
-    def rates(self, function: StateFunction, x: Tensor) -> tuple[Tensor, Tensor]:
+    def lie_derivatives(self, function: StateFunction, x: Tensor) -> tuple[Tensor, Tensor]:
         """The Lie derivatives of a function along f and along g, at x."""
         both = self.derivative(function, x, torch.cat([self.f(x)[:, None], self.g(x)], dim=1))
         return both[:, 0], both[:, 1:]
-
-
-class Record:
-    """A dataclass of tensors that travels as one flat vector."""
-
-    def pack(self) -> Tensor:
-        return torch.cat([getattr(self, field.name).reshape(-1).double() for field in fields(self)])  # type: ignore[arg-type]
-
-    @classmethod
-    def unpack(cls, flat: Tensor, shapes: list[tuple[int, ...]]) -> Self:
-        """Works on a batch too, along the last dimension."""
-        parts = flat.split([math.prod(shape) for shape in shapes], dim=-1)
-        return cls(*(part.reshape((*flat.shape[:-1], *s)) for part, s in zip(parts, shapes, strict=True)))
-
-    @classmethod
-    def zeros(cls, shapes: list[tuple[int, ...]]) -> Self:
-        return cls(*map(torch.zeros, shapes))
-
-    def changed(self, **changes: Tensor | float) -> Self:
-        """A number fills the whole field."""
-        return type(self)(**vars(self) | {name: _filled(getattr(self, name), new) for name, new in changes.items()})
-
-    def where(self, condition: Tensor, other: Self) -> Self:
-        """This record where the condition holds, and the other elsewhere."""
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return type(self)(*(own if own is theirs else torch.where(condition, own, theirs) for own, theirs in pairs))
-
-
-def _filled(field: Tensor, value: Tensor | float) -> Tensor:
-    return value.to(field.dtype) if isinstance(value, Tensor) else torch.full_like(field, value)
 
 
 def margins_at(model: Model, x: Tensor) -> Tensor:

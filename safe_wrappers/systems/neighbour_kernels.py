@@ -6,8 +6,8 @@ looks for the smaller ones, so that one large ball does not coarsen the search f
 
 import math
 
-from .._jit import helper, inlined
-from .._span_kernels import Matrix, Vector, integers, matrix
+from .._runtime.jit import helper, inlined
+from .._runtime.pointer_kernels import Matrix, Vector, integers, matrix
 
 RADIUS, BALL = 3, 4  # a ball is (x, y, z, radius)
 FEW = 48  # balls, up to which one cell is faster than a grid

@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 from torch import Tensor
 
-from .._lock import locked
+from .._runtime.lock import locked
 
 
 class Portable:

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats
-from .._lock import locked
+from .._runtime.lock import locked
 from .backend import PythonRoutine, Routine
-from .compiler import CompiledBackend
-from .compiler.backend import CompiledRoutine
+from .compiled import CompiledBackend, CompiledRoutine
 from .model import Formula, Model, margins_at
 
 Simulate: TypeAlias = Callable[[Floats, Floats], Floats]
@@ -109,7 +108,7 @@ class _SimulatedRoutine(PythonRoutine):
 
 
 class _Local(_SimulatedRoutine):
-    """A formula of a state, run on the local model at each."""
+    """A formula whose vector begins with a state, run on the local model there."""
 
     def __init__(self, backend: SimulatorBackend, formula: Formula, entries: int) -> None:
         self._compiled = CompiledRoutine(backend, *backend.trace(formula, entries))
@@ -118,7 +117,7 @@ class _Local(_SimulatedRoutine):
     def _once(self, table: Floats) -> Floats:
         results = np.empty((len(table), self.width))
         for i, state in enumerate(table):
-            self.backend.local.move_to(state)
+            self.backend.local.move_to(state[: self.backend.model.n])
             self.backend.refresh()
             results[i] = self._compiled(table[i : i + 1])
         return results

@@ -5,8 +5,9 @@ import warnings
 import numpy as np
 import torch
 
+from .._runtime.compiler import Untraceable
 from ..status import SlowModelWarning, StaleModelError
-from .compiler import CompiledBackend, Untraceable
+from .compiled import CompiledBackend
 from .sources import Sources
 
 MANY_ALARMS = 200

@@ -22,36 +22,36 @@ class Structure:
         degrees: (k,), how often each margin is differentiated before an action appears; 0 if none does. These shape
             the barrier rows, and are found by sampling, since terms that cancel leave no trace in a graph.
         order: The most integrations that lie between the inputs and an entry that a margin reads.
-        branches: How many margins there are once each `min` is taken apart.
+        owners: For each branch, which is a margin with any `min` taken apart, the margin that it belongs to.
         reads: (k, n), the state entries that each margin depends on.
         feeds: (n, n), the entries that each entry's velocity depends on.
         pushed: (n,), the entries in whose velocity an input appears.
         moving: (n,), the entries that ever change.
         jumps: (n,), the entries in which `step` may be discontinuous.
-        steered: (n,), the entries that actions can reach.
+        controllable: (n,), the entries that actions can reach.
         relevant: (n,), the entries that can reach a margin or an action bound.
-        inert: (n,), the entries that the dynamics do not depend on, such as a position on level ground. With no
+        cyclic: (n,), the entries that the dynamics do not depend on, such as a position on level ground. With no
             graph they are found by sampling, and only choose where a backup stops.
         known: Whether the dynamics have a graph, so that they can be bounded.
     """
 
     degrees: tuple[int, ...]
     order: int
-    branches: int
+    owners: tuple[int, ...]
     reads: Flags
     feeds: Flags
     pushed: Flags
     moving: Flags
     jumps: Flags
-    steered: Flags
+    controllable: Flags
     relevant: Flags
-    inert: Flags
+    cyclic: Flags
     known: bool
 
     @property
     def at_stake(self) -> Flags:
         """(n,), the entries through which actions can reach a margin."""
-        return self.steered & self.relevant
+        return self.controllable & self.relevant
 
 
 def probe_states(n: int, count: int) -> Floats:
@@ -68,12 +68,12 @@ def probe_states(n: int, count: int) -> Floats:
 def find_structure(backend: Backend, has_margins: bool) -> Structure:
     n, m, k = backend.model.n, backend.model.m, backend.model.k
     facts = backend.facts(_everything, n + m)
-    velocity, change, limits, reads, branches = np.split(facts.reads, np.cumsum([n, n, 2 * m, k]))
+    velocity, change, limits, reads, _ = np.split(facts.reads, np.cumsum([n, n, 2 * m, k]))
     feeds, pushed, links = velocity[:, :n], velocity[:, n:].max(axis=1), velocity | change
-    steered = _closure(links[:, :n], links[:, n:].max(axis=1))
+    controllable = _closure(links[:, :n], links[:, n:].max(axis=1))
     relevant = _closure(links[:, :n].T, np.vstack([reads, limits])[:, :n].max(axis=0))
     reads, known = reads[:, :n], backend.knows_dynamics
-    if known and has_margins and not (reads & steered).any():
+    if known and has_margins and not (reads & controllable).any():
         raise ValueError(
             "No action can ever influence a margin: no input reaches a state entry that h0 reads, so no filter "
             "could protect it. Check f, g and h0."
@@ -86,18 +86,18 @@ def find_structure(backend: Backend, has_margins: bool) -> Structure:
     order = int(max(1, *degrees, *depths[reads.any(axis=0) & (depths < np.inf)]))
     moving = ~(facts.vanishes[:n] & facts.vanishes[n : 2 * n])
     jumps = facts.jumps[n : 2 * n]
-    inert = ~feeds.max(axis=0)
+    cyclic = ~feeds.max(axis=0)
     if not known:
         moving = jumps = relevant = np.ones(n, bool)
-        inert = ~(backend.sample(_influences, probe_states(n, 64)) > 0).max(axis=0)
+        cyclic = ~(backend.sample(_influences, probe_states(n, 64)) > 0).max(axis=0)
     return Structure(
-        degrees, order, len(branches), reads, feeds, pushed, moving, jumps, steered, relevant, inert, known
+        degrees, order, backend.owners, reads, feeds, pushed, moving, jumps, controllable, relevant, cyclic, known
     )
 
 
 def _everything(model: Model, row: Tensor) -> Tensor:
     x = row[: model.n]
-    return torch.cat([model.velocity_at(row), model.change_at(row), model.limits(x), model.h0(x), model.branches(x)])
+    return torch.cat([model.velocity_at(row), model.change_at(row), model.limits(x), model.h0(x)])
 
 
 def _influences(model: Model, x: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ def _degrees(backend: Backend, least: Floats) -> tuple[int, ...]:
 def _action_appears(model: Model, x: Tensor, degree: int) -> Tensor:
     margin = model.h0
     for _ in range(degree - 1):
-        margin = model.drift_rate(margin)
+        margin = model.lie_f(margin)
     gradient, g = model.jacobian(margin, x), model.g(x)
     # Terms that cancel in theory leave rounding behind, so compare the sum with the size of its terms.
     return ((gradient @ g).abs() > 1e-9 * (gradient.abs() @ g.abs())).any(dim=1).double()

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from .._arrays import Floats
-from .._lock import locked
+from .._runtime.lock import locked
+from .._runtime.precision import in_double
 from .backend import Backend
 from .contact import Contact, ContactProbe
 from .model import Model, full_action
 from .portable import Portable
-from .precision import in_double
 from .structure import probe_states
 from .system import System
 
@@ -193,8 +193,8 @@ def _push(model: Model, x: Tensor, position: tuple[int, ...], degree: int) -> Te
         return state[list(position)]
 
     for _ in range(degree - 1):
-        rate = model.drift_rate(rate)  # type: ignore[assignment]
-    return (model.rates(rate, x)[1].abs() @ full_action(model, x, 0.0)).max()[None]
+        rate = model.lie_f(rate)  # type: ignore[assignment]
+    return (model.lie_derivatives(rate, x)[1].abs() @ full_action(model, x, 0.0)).max()[None]
 
 
 def _check_count(count: object, contact: Contact | None) -> None:

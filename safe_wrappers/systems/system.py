@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -13,11 +13,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._arrays import Floats, to_floats
-from .._lock import locked
+from .._runtime.compiler import Untraceable
+from .._runtime.lock import locked
 from ..status import SlowModelWarning
 from .backend import Backend
 from .checks import build_model, check_derivatives, check_duration, checked_equilibrium
-from .compiler import FUNCTIONS, CompiledBackend, Untraceable
+from .compiled import FUNCTIONS, CompiledBackend
 from .eager import TorchBackend
 from .integrator import one_step
 from .model import StateFunction
@@ -53,7 +54,8 @@ class System(Portable):
         actions: (count, m), in place of the bounds: the only actions allowed, in the order of a `Discrete` space.
         step: (x, u) → next state, where the simulator is not the flow of the ODE (Euler steps,
             clipping). Between its samples, the path follows f and g.
-        backup: x → u, a feedback for the guard to fall back on, where the derived one cannot stop the system.
+        backup: x → u, a feedback for the guard to fall back on, where the derived one cannot stop the system;
+            or a list of them, which are tried in turn.
         equilibrium: A state at which an underactuated system can be held, for its LQR backup. By default
             one is searched for, starting from zero.
         disturbance: A bound on the model's error in one step: one number, or one per state entry.
@@ -74,7 +76,7 @@ class System(Portable):
         high: Bound = None,
         actions: ArrayLike | None = None,
         step: Callable[[Tensor, Tensor], Tensor] | None = None,
-        backup: StateFunction | None = None,
+        backup: StateFunction | Sequence[StateFunction] | None = None,
         equilibrium: ArrayLike | None = None,
         disturbance: ArrayLike | None = None,
         horizon: float | None = None,
@@ -298,7 +300,7 @@ class System(Portable):
     def _build_backend(self) -> None:
         if isinstance(self.f, LocalModel):
             self._backend: Backend = SimulatorBackend(self._model, self._examples, self._varying, self.f)
-            self.structure = replace(find_structure(self._backend, self.h0 is not None), inert=self.f.inert)
+            self.structure = replace(find_structure(self._backend, self.h0 is not None), cyclic=self.f.inert)
             return
         try:
             self._backend = CompiledBackend(self._model, self._examples, self._varying)

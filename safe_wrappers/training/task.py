@@ -18,7 +18,7 @@ from ..solver import DYS
 from ..systems import AnySystem, System
 from ..wrappers import SafeAction
 from ..wrappers.below import Below, attribute_of
-from ..wrappers.gate import FilterChoice
+from ..wrappers.shield import FilterChoice
 from ..wrappers.state import StateReader, States
 from .settings import RunError, Settings, flag
 

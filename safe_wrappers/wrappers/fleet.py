@@ -10,11 +10,11 @@ import numpy as np
 from .._arrays import Floats
 from ..filters import SafetyFilter
 from ..systems import AnySystem, System
-from ..systems.compiler import CompiledBackend
+from ..systems.compiled import CompiledBackend
 from ..systems.family import Family, summarise
 from .actions import BoxActions, DiscreteActions, actions_of, fit
 from .members import Members
-from .watch import Watch
+from .monitor import ModelMonitor
 
 
 class Group(NamedTuple):
@@ -22,7 +22,7 @@ class Group(NamedTuple):
 
     filter: SafetyFilter
     actions: BoxActions | DiscreteActions
-    watch: Watch
+    monitor: ModelMonitor
     rows: Any = None
 
     @property
@@ -33,7 +33,7 @@ class Group(NamedTuple):
     @staticmethod
     def of(filter: SafetyFilter, space: gym.Space[Any]) -> "Group":
         filter = fit(filter, space)
-        return Group(filter, actions_of(filter.system, space), Watch(filter.source))
+        return Group(filter, actions_of(filter.system, space), ModelMonitor(filter.source))
 
 
 class Fleet:

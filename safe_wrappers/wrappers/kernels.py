@@ -1,34 +1,48 @@
 """The compiled part of `watch`."""
 
+from typing import NamedTuple
+
 from .._arrays import Floats, Ints
-from .._jit import kernel
-from .._span_kernels import integers, matrix, vector
-from ..systems.kernels import run
+from .._runtime.call_kernels import run
+from .._runtime.jit import kernel
+from .._runtime.pointer_kernels import integers, matrix, named, vector
+from ..solver.vector_kernels import fill
 from ..systems.neighbour_kernels import BALL, RADIUS, overlapping, search_size
 
-ERROR, EXCESS, MARGIN, RESULTS = -3, -2, -1, 3  # the last entries of a row; the excess is the error over its bound
+
+class ComparisonAt(NamedTuple):
+    size: int
+    prediction_substep: int
+    prediction_action: int
+    prediction_state: int
+    start: int
+    arrived: int
+    error: int
+    excess: int
+    margin: int
 
 
 @kernel
 def compare(
-    routine: int, parameters: int, states: Floats, actions: Floats, arrived: Floats, table: Floats
+    numbers: Ints, routine: int, parameters: int, states: Floats, actions: Floats, arrived: Floats, table: Floats
 ) -> tuple[float, float, float]:
     """Fill a row of the table for each state, from flat arrays. Returns the results of the row with most excess."""
-    count, width = table.shape
-    n, m, rows, worst = len(states) // count, len(actions) // count, matrix(table, 0, count, width), 0
+    at, count = named(ComparisonAt, numbers), len(table)
+    n, m, rows, worst = len(states) // count, len(actions) // count, matrix(table, 0, count, at.size), 0
     for s in range(count):
         row = rows[s]
-        row[0], row[1], row[2] = 0.0, 0.0, 1.0
+        fill(row, 0.0)
+        row[at.prediction_substep] = 1.0
         for j in range(m):
-            row[3 + j] = actions[s * m + j]
+            row[at.prediction_action + j] = actions[s * m + j]
         for i in range(n):
-            row[3 + m + i] = row[3 + m + 2 * n + i] = states[s * n + i]
-            row[3 + m + n + i] = arrived[s * n + i]
+            row[at.prediction_state + i] = row[at.start + i] = states[s * n + i]
+            row[at.arrived + i] = arrived[s * n + i]
     run(routine, parameters, rows, rows)
     for s in range(count):
-        if not rows[s, width + EXCESS] <= max(rows[worst, width + EXCESS], 1.0):
+        if not rows[s, at.excess] <= max(rows[worst, at.excess], 1.0):
             worst = s
-    return rows[worst, width + ERROR], rows[worst, width + EXCESS], rows[worst, width + MARGIN]
+    return rows[worst, at.error], rows[worst, at.excess], rows[worst, at.margin]
 
 
 def scratch_size(agents: int) -> int:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..filters import SafetyFilter
 from .below import Info, VectorBelow, autoreset_mode
-from .gate import FilterChoice, Gate
+from .shield import FilterChoice, Shield
 from .state import StateReader, space_behind_filter
 
 Mask = NDArray[np.bool_]
@@ -42,13 +42,13 @@ class SafeAction(VectorActionWrapper):
     ) -> None:
         super().__init__(env)
         below = VectorBelow(env)
-        self._gate = Gate(below, filter, guard, state, penalty)
+        self._shield = Shield(below, filter, guard, state, penalty)
         self.single_observation_space = space_behind_filter(
-            env.single_observation_space, self._gate.shape, observe_state
+            env.single_observation_space, self._shield.shape, observe_state
         )
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self._states, self._observe_state, self._recoverable_starts = (
-            self._gate.states,
+            self._shield.states,
             observe_state,
             recoverable_starts,
         )
@@ -60,32 +60,32 @@ class SafeAction(VectorActionWrapper):
     @property
     def filter(self) -> SafetyFilter:
         """The first environment's, which also keeps to the action space."""
-        return self._gate.fleet.filter
+        return self._shield.fleet.filter
 
     def set_penalty(self, penalty: float) -> None:
         """Takes effect from the next step."""
-        self._gate.set_penalty(penalty)
+        self._shield.set_penalty(penalty)
 
     def actions(self, actions: Any) -> Any:
         """What `step` would execute in the present states."""
-        return self._gate.many(self._states.read(), actions, ~self._resetting)[0]
+        return self._shield.many(self._states.read(), actions, ~self._resetting)[0]
 
     def action_masks(self) -> Any:
         """For each environment, which discrete actions would pass unchanged."""
-        return self._gate.masks()
+        return self._shield.masks()
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
         fresh = np.array((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))  # reset removes it
         others = {key: value for key, value in (options or {}).items() if key != "reset_mask"}
         observations, info = self.env.reset(seed=seed, options=options)
-        self._gate.note(info, fresh)
+        self._shield.note(info, fresh)
         if getattr(self.env.unwrapped, "shared_memory", True):  # without it, a worker's pending reset still follows
             self._resetting &= ~fresh
         return self._observe(self._redraw(observations, info, fresh, others)), info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
         before, fresh, live = self._states.read(), self._resetting, ~self._resetting
-        executed, inputs, entries = self._gate.many(before, actions, live)
+        executed, inputs, entries = self._shield.many(before, actions, live)
         observations, rewards, terminated, truncated, info = self.env.step(executed)
         done, known = terminated | truncated, live
         if "final_obs" in info:  # whatever the metadata says
@@ -96,7 +96,7 @@ class SafeAction(VectorActionWrapper):
             self._resetting = done
         if self._mode is None:  # either step may be the one that resets
             fresh, known, live = fresh | done, live & ~done, np.ones_like(live)
-        self._gate.note(info, reset=fresh.nonzero()[0].tolist())
+        self._shield.note(info, reset=fresh.nonzero()[0].tolist())
 
         arrived = self._states.read()
         if restarted := self._mode == AutoresetMode.SAME_STEP and done.any():
@@ -105,17 +105,17 @@ class SafeAction(VectorActionWrapper):
                 arrived = np.where(done, final["state"].T, arrived.T).T
             else:  # the reset has overwritten the states that these steps led to
                 arrived, known = np.where(done, before.T, arrived.T).T, known & live
-        surprises = self._gate.watch(before, inputs, arrived, known)
+        surprises = self._shield.monitor(before, inputs, arrived, known)
         if restarted:
             _add(final, entries, done)
             _add(final, surprises, done & known)
-            self._gate.charge_agents(final)
+            self._shield.charge_agents(final)
             for i in np.flatnonzero(done) if self._observe_state and "final_obs" in info else ():
                 info["final_obs"][i] = {"obs": info["final_obs"][i], "state": arrived[i].copy()}
         _add(info, entries | surprises, live)
-        if self._gate.penalty:
-            rewards = self._gate.penalised(rewards, entries)
-            self._gate.charge_agents(info)
+        if self._shield.penalty:
+            rewards = self._shield.penalised(rewards, entries)
+            self._shield.charge_agents(info)
         return self._observe(self._redraw(observations, info, fresh, {})), rewards, terminated, truncated, info
 
     def _check_redraws(self, below: VectorBelow) -> None:
@@ -128,13 +128,13 @@ class SafeAction(VectorActionWrapper):
                 name = type(layer).__name__
                 raise ValueError(f"A redrawn reset would upset {name}. Apply the filter first, and {name} outside it.")
         if not isinstance(below.layers[-1], SyncVectorEnv | AsyncVectorEnv) and self.num_envs > 1:
-            self._gate.note(self.env.reset()[1])
+            self._shield.note(self.env.reset()[1])
             self._reset_some(np.arange(self.num_envs) == 0, {})
 
     def _reset_some(self, rows: Mask, options: Info) -> tuple[Any, Info]:
         before = self._states.read()
         observations, info = self.env.reset(options=options | {"reset_mask": rows.copy()})
-        self._gate.note(info, rows, rows.nonzero()[0].tolist())
+        self._shield.note(info, rows, rows.nonzero()[0].tolist())
         if not np.array_equal(self._states.read()[~rows], before[~rows], equal_nan=True):
             raise ValueError(
                 f"{type(self.env.unwrapped).__name__} ignores reset_mask, so one start cannot be redrawn alone. Make "
@@ -153,7 +153,7 @@ class SafeAction(VectorActionWrapper):
             observations = concatenate(single, [new if row else old for row, new, old in pairs], deepcopy(earlier))
 
         if self._recoverable_starts:
-            self._gate.redraw(fresh, reset_again)
+            self._shield.redraw(fresh, reset_again)
         return observations
 
     def _observe(self, observations: Any) -> Any:

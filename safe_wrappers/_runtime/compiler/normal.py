@@ -5,12 +5,12 @@ that is wrapped, however that was written, becomes a fractional part. Equal node
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import casadi as ca
 import numpy as np
 
-from ..model import Facts
+from ..._arrays import Flags
 from .graph import WHERE, Graph, Node
 from .ranges import DOMAINS
 from .symbolic import SX
@@ -26,6 +26,22 @@ _WEIGHTS = {ca.OP_ADD: (1, 1), ca.OP_SUB: (1, -1), ca.OP_NEG: (-1,), ca.OP_TWICE
 _PARTIAL = {*DOMAINS, ca.OP_DIV, ca.OP_INV, ca.OP_SQRT, ca.OP_POW, ca.OP_CONSTPOW}
 _EVEN = (ca.OP_SQ, ca.OP_FABS, ca.OP_COS, ca.OP_COSH)
 _COMMUTATIVE = (ca.OP_FMIN, ca.OP_FMAX, ca.OP_EQ, ca.OP_AND, ca.OP_OR)
+
+
+class Facts(NamedTuple):
+    """What a formula's graph shows about each entry of its result.
+
+    Attributes:
+        reads: (results, entries), the entries of the row that it may depend on.
+        jumps: Whether it may be discontinuous.
+        vanishes: Whether it is zero everywhere. For a difference, that shows two functions to be the same.
+        size: How many operations the whole has.
+    """
+
+    reads: Flags
+    jumps: Flags
+    vanishes: Flags
+    size: float
 
 
 class NormalForm(Graph):

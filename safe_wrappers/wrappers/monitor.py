@@ -9,34 +9,53 @@ import torch
 from torch import Tensor
 
 from .._arrays import DOUBLE, Flags, Floats
+from .._runtime.call_kernels import RoutineFailed
+from .._runtime.pointer_kernels import flattened
+from .._runtime.records import Layout, Record
 from ..guard.rounding import ROUNDING, magnitudes
 from ..status import ModelMismatchWarning
 from ..systems import AnySystem, Backend, Model, MultiAgentSystem, System
-from ..systems.integrator import advance
-from ..systems.kernels import RoutineFailed
+from ..systems.integrator import Stepping
+from ..systems.model import constant
 from ..systems.structure import Structure
-from .kernels import EXCESS, MARGIN, RESULTS, close_pairs, compare, scratch_size
+from .kernels import ComparisonAt, close_pairs, compare, scratch_size
 
 FEW_AGENTS = 16  # up to which every pair counts in the least margin
 
 
 @dataclass(frozen=True)
-class _Surprise:
-    """`advance`, with the arrived state, the starting one and the results that `kernels` names after its row."""
+class Comparison(Record):
+    prediction: Stepping
+    start: Tensor
+    arrived: Tensor
+    error: Tensor
+    excess: Tensor  # the error over its bound
+    margin: Tensor
+
+    @staticmethod
+    def layout(model: Model) -> Layout["Comparison"]:
+        return Layout.of(Comparison, prediction=Stepping.layout(model), start=model.n, arrived=model.n)
+
+
+@dataclass(frozen=True)
+class _Compare:
+    """A formula that repeats until its prediction is complete."""
 
     structure: Structure
 
     def __call__(self, model: Model, row: Tensor) -> Tensor:
-        stepping, arrived, start, _ = row.split([3 + model.m + model.n, model.n, model.n, RESULTS])
-        stepped = advance(model, stepping)
-        errors = torch.where(torch.tensor(self.structure.relevant.tolist()), arrived - stepped[-model.n :], 0.0).abs()
-        allowed = 2 * ROUNDING * (magnitudes(model, self.structure, start) + arrived.abs())
+        now = Comparison.layout(model).unpack(row)
+        prediction = now.prediction.advanced(model)
+        errors = torch.where(constant(self.structure.relevant), now.arrived - prediction.state, 0.0).abs()
+        allowed = 2 * ROUNDING * (magnitudes(model, self.structure, now.start) + now.arrived.abs())
         allowed = allowed + torch.tensor(model.disturbance or 0.0)
-        results = torch.stack([errors.max(), (errors / allowed).max(), model.h0(arrived).min()])
-        return torch.cat([stepped, arrived, start, results])
+        margin = model.h0(now.arrived).min()
+        return now.changed(
+            prediction=prediction, error=errors.max(), excess=(errors / allowed).max(), margin=margin
+        ).pack()
 
 
-class Watch:
+class ModelMonitor:
     """Gives `model_error`, `model_mismatch` and `least_margin`, and warns of the first mismatch.
 
     Only entries that can reach a margin are compared, so a goal may jump.
@@ -44,7 +63,9 @@ class Watch:
 
     def __init__(self, system: AnySystem) -> None:
         self._system, self._agent = system, system if isinstance(system, System) else system.agent
-        self._width = 3 + system.action_dim + 3 * system.state_dim + RESULTS
+        self._layout = Comparison.layout(self._agent.backend().model)
+        at = self._at = self._layout.offsets(ComparisonAt)
+        self._numbers, self._results = flattened(at), np.array([at.error, at.excess, at.margin])
         self._backend: Backend | None = None
         self._warned = False
 
@@ -54,35 +75,28 @@ class Watch:
         The filter has just brought the model up to date.
         """
         if (backend := self._agent.latest_backend) is not self._backend:
-            self._backend, self._routine = (
-                backend,
-                backend.routine(_Surprise(self._system.structure), self._width, repeats=True),
-            )
-        table = np.empty((states.size // states.shape[-1], self._width))
+            self._routine = backend.routine(_Compare(self._system.structure), self._at.size, repeats=True)
+            self._backend = backend
+        at, table = self._at, np.empty((states.size // states.shape[-1], self._at.size))
+        arguments = states.ravel(), actions.astype(DOUBLE).ravel(), arrived.ravel(), table
         try:
-            error, excess, margin = compare(
-                *self._routine.handle(len(table)),
-                states.ravel(),
-                actions.astype(DOUBLE).ravel(),
-                arrived.ravel(),
-                table,
-            )
+            error, excess, margin = compare(self._numbers, *self._routine.handle(len(table)), *arguments)
         except RoutineFailed:
             raise backend.failure from None
-        if not isinstance(self._system, System):
-            table[:, MARGIN] = _with_pairs(self._system, arrived.reshape(len(table), -1), table[:, MARGIN])
+        if self._agent is not self._system:
+            table[:, at.margin] = _with_pairs(self._system, arrived.reshape(len(table), -1), table[:, at.margin])  # type: ignore[arg-type]
         if known is not None and np.count_nonzero(known) < len(known):
-            table.reshape(len(known), -1, self._width)[~known, :, -RESULTS:] = 0.0
-        if not excess <= 1 and not self._warned and not (table[:, EXCESS] <= 1).all():
-            self._warn(table[np.nan_to_num(table[:, EXCESS], nan=np.inf).argmax()])
+            table.reshape(len(known), -1, at.size)[~known] = 0.0
+        if not excess <= 1 and not self._warned and not (table[:, at.excess] <= 1).all():
+            self._warn(self._layout.unpack(table[np.nan_to_num(table[:, at.excess], nan=np.inf).argmax()]))
         if states.ndim > 1:
-            errors, excesses, margins = table[:, -RESULTS:].T.reshape(RESULTS, *states.shape[:-1]).copy()
+            errors, excesses, margins = table.take(self._results, axis=1).T.reshape(3, *states.shape[:-1])
             return {"model_error": errors, "model_mismatch": ~(excesses <= 1), "least_margin": margins}
         return {"model_error": error, "model_mismatch": not excess <= 1, "least_margin": margin}
 
-    def _warn(self, row: Floats) -> None:
-        self._warned, (n, m) = True, (self._system.state_dim, self._system.action_dim)
-        predicted, arrived, start = row[3 + m : -RESULTS].reshape(3, n) * self._system.structure.relevant
+    def _warn(self, worst: Any) -> None:
+        self._warned, relevant = True, self._system.structure.relevant
+        predicted, arrived, start = (each * relevant for each in (worst.prediction.state, worst.arrived, worst.start))
         entry = np.nan_to_num(np.abs(arrived - predicted) - self._agent.disturbance, nan=np.inf).argmax()
         expected, moved = predicted - start, arrived - start
         ratio = moved @ expected / (expected @ expected + 1e-300)

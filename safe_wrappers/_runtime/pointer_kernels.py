@@ -6,14 +6,16 @@ A span is a pointer and a shape. It does not keep its memory alive, so spans are
 arrays that Python passed in. Indices are checked when NUMBA_BOUNDSCHECK=1.
 """
 
+import itertools
 import operator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_type_hints
 
 import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
+from numpy.typing import NDArray
 
 Vector: TypeAlias = Any
 """Has `len(v)` and `v[i]`."""
@@ -115,3 +117,42 @@ matrix = _maker(2)
 integers = _maker(1, types.int64)
 """`integers(source, start, length)`: scratch memory, taken as int64."""
 address = intrinsic(_address)
+
+
+def _after(typing: Any, table: Any, rows: Any, columns: Any) -> Any:
+    def emit(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+        data, height, width = cgutils.unpack_tuple(builder, values[0], 3)
+        return cgutils.make_anonymous_struct(builder, [builder.gep(data, [builder.mul(height, width)]), *values[1:]])
+
+    return table(table, types.intp, types.intp), emit
+
+
+def _named(typing: Any, kind: Any, source: Any) -> Any:
+    def numba_type(own: Any) -> Any:
+        members = [types.int64 if each is int else numba_type(each) for each in get_type_hints(own).values()]
+        return types.BaseTuple.from_types(members, own)
+
+    def emit(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+        data, places = _data(context, builder, source, values[1]), itertools.count()
+
+        def load(own: Any) -> Any:
+            if own is types.int64:
+                return builder.load(builder.gep(data, [cgutils.intp_t(next(places))]))
+            return context.make_tuple(builder, own, [load(member) for member in own])
+
+        return load(kinds.return_type)
+
+    return numba_type(kind.instance_class)(kind, source), emit
+
+
+table_after = intrinsic(_after)
+"""`table_after(table, rows, columns)`: a matrix in the scratch memory that follows another."""
+named = intrinsic(_named)
+"""`named(Settings, numbers)`: the named tuple of whole numbers, nested or not, that `flattened` made an array of.
+
+Python hands over one array much faster than a tuple, and only the fields that are used are ever loaded.
+"""
+
+
+def flattened(settings: tuple[Any, ...]) -> NDArray[np.int64]:
+    return np.concatenate([flattened(each) if isinstance(each, tuple) else [int(each)] for each in settings])

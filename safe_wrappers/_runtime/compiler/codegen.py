@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
+import numpy as np
 from llvmlite import binding, ir
 
-from ... import _cache
-from ..kernels import SIGNATURE, WORD
+from ..._arrays import Floats
+from .. import cache
+from ..call_kernels import SIGNATURE, WORD, run_from_python
 from .graph import Graph
-from .lanes import LANES, run_in_lanes
 from .operations import DOUBLE
 from .schedule import Schedule
+from .simd import LANES, run_in_lanes
 
 LARGE_GRAPH = 20_000  # instructions; past this, optimising takes longer than users will wait
 LARGE_LOOP = 60_000  # the same for a routine that repeats, which repays more
-_FILES = [Path(__file__).with_stem(name) for name in ("codegen", "graph", "lanes", "operations", "schedule")]
+_FILES = [Path(__file__).with_stem(name) for name in ("codegen", "graph", "simd", "operations", "schedule")]
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES)).hexdigest()
 
 
@@ -45,13 +47,19 @@ class MachineCode:
         )
         target = f"{machine.triple} {cpu} {features} {llvmlite.__version__}"
         key = f"{function.serialize()} {repeats} {wide} {stride} {optimise} {target} {_SOURCES}".encode()
-        if (code := _cache.load(key)) is None:
-            _cache.store(key, code := _compile(_module(function, repeats, wide, stride), machine, optimise))
+        if (code := cache.load(key)) is None:
+            cache.store(key, code := _compile(_module(function, repeats, wide, stride), machine, optimise))
 
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address("routine")
+        self._width = function.nnz_out(0)
+
+    def __call__(self, table: Floats) -> Floats:
+        """For a formula that has no parameters, and does not repeat."""
+        run_from_python(self.address, 0, np.ascontiguousarray(table), result := np.empty((len(table), self._width)))
+        return result
 
 
 def _compile(module: Any, machine: Any, optimise: bool) -> bytes:

@@ -1,19 +1,21 @@
 """Derivatives and bounds for a formula that is being traced, worked out on its graph."""
 
-import itertools
+from collections.abc import Callable
+from typing import TypeAlias
 
 import casadi as ca
 import torch
 from torch import Tensor
 
 from ..interval import Interval
-from ..model import StateFunction
 from .enclosure import Enclosure
 from .normal import NormalForm
 from .ranges import ZERO, Range
 from .schedule import only_when
 from .symbolic import SX, Symbolic, elementwise
 from .tracer import Tracer
+
+StateFunction: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class GraphCalculus:
@@ -22,7 +24,7 @@ class GraphCalculus:
     proves = True
 
     def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._marks = tracer, itertools.count(1)
+        self._tracer = tracer
         self._graphs: dict[StateFunction, NormalForm] = {}
 
     def derivative(self, function: StateFunction, x: Tensor, directions: Tensor) -> Tensor:
@@ -43,7 +45,9 @@ class GraphCalculus:
         return self._interval([row.get(j, ZERO) for row in slopes for j in range(count)], -1, count)
 
     def when(self, flags: Tensor, values: Tensor) -> Tensor:
-        chosen = elementwise(only_when, self._tracer.symbols(flags), self._tracer.symbols(values), next(self._marks))
+        chosen = elementwise(
+            only_when, self._tracer.symbols(flags), self._tracer.symbols(values), next(self._tracer.marks)
+        )
         return self._tracer.tensor(chosen.column(), torch.zeros(chosen.shape))
 
     def _traced(self, function: StateFunction, example: Tensor) -> tuple[SX, SX]:

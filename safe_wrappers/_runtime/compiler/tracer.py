@@ -4,6 +4,7 @@ The code runs on real tensors, while each storage that depends on an input has a
 and writes in place then need no rules of their own: a tensor's strides pick its symbols from the shadow.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..._arrays import Ints
@@ -32,11 +33,16 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, capture: Callable[[Tensor], SX | None]) -> None:
         super().__init__()
-        self._capture = capture
+        self._capture, self.marks = capture, itertools.count(1)  # see `schedule`
         self._shadows: dict[torch.UntypedStorage, SX] = {}
         self._created: set[torch.UntypedStorage] = set()
         self._views: dict[int, Tensor] = {}  # made here, so not parameters even where they look into one
         self._unusable: dict[torch.UntypedStorage, str] = {}
+
+    @staticmethod
+    def active() -> "Tracer | None":
+        mode = _get_current_dispatch_mode()
+        return mode if isinstance(mode, Tracer) else None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

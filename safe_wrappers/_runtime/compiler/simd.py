@@ -5,7 +5,7 @@ from typing import Any
 import casadi as ca
 from llvmlite import ir
 
-from ..kernels import WORD
+from ..call_kernels import WORD
 from .graph import Graph
 from .operations import DOUBLE, INDEX, call, constant
 from .schedule import Schedule

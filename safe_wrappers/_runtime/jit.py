@@ -12,12 +12,12 @@ from numba.core import serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 
-from . import _cache
+from . import cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-_FILES = [Path(__file__), *sorted(Path(__file__).parent.rglob("*kernels.py"))]
+_FILES = [Path(__file__), *sorted(Path(__file__).parents[1].rglob("*kernels.py"))]
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES)).hexdigest()
 
 
@@ -26,15 +26,16 @@ class _KernelCache(NullCache):  # type: ignore[misc]
 
     def __init__(self, function: Callable[..., Any]) -> None:
         own = hashlib.sha256(Path(function.__code__.co_filename).read_bytes()).hexdigest()
-        self._name = f"{function.__module__}.{function.__qualname__} {own}"
+        constants = {name: value for name, value in function.__globals__.items() if isinstance(value, int | float)}
+        self._name = f"{function.__module__}.{function.__qualname__} {own} {constants}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
-        stored = _cache.load(self._key(signature, context.codegen()))
+        stored = cache.load(self._key(signature, context.codegen()))
         return None if stored is None else CompileResult._rebuild(context, *pickle.loads(stored))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        _cache.store(self._key(signature, compiled.codegen), serialize.dumps(compiled._reduce()))
+        cache.store(self._key(signature, compiled.codegen), serialize.dumps(compiled._reduce()))
 
     def _key(self, signature: Any, codegen: Any) -> bytes:
         versions = f"{sys.version} {numba.__version__} {codegen.magic_tuple()} {_SOURCES}"

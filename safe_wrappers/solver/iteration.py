@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import device_for_doubles, first_tensor, to_floats
-from .batch_kernels import MULTIPLIERS
+from .dense_kernels import MULTIPLIERS
 from .exact import Solution
 from .options import DYS
 from .problem import Layout

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..._arrays import Floats, to_floats
-from ..._lock import LOCK, locked
-from ..backend import Backend, Routine
-from ..model import Facts, Formula, Model
-from .calculus import GraphCalculus
-from .codegen import MachineCode, can_be_wide
-from .lanes import LANES
-from .normal import NormalForm, branches
-from .parameters import ROOM, Parameters
-from .recording import Recording
-from .symbolic import SX, Untraceable
-from .tracer import Tracer
+from .._arrays import Floats, to_floats
+from .._runtime.compiler.calculus import GraphCalculus
+from .._runtime.compiler.codegen import MachineCode, can_be_wide
+from .._runtime.compiler.normal import Facts, NormalForm, branches
+from .._runtime.compiler.parameters import ROOM, Parameters
+from .._runtime.compiler.recording import Recording
+from .._runtime.compiler.simd import LANES
+from .._runtime.compiler.symbolic import SX, Untraceable
+from .._runtime.compiler.tracer import Tracer
+from .._runtime.lock import LOCK, locked
+from .backend import Backend, Routine
+from .model import Formula, Model
 
 FUNCTIONS = ("f", "g", "h0", "low", "high", "step", "backup")
 
@@ -46,7 +46,9 @@ class CompiledBackend(Backend):
         for name in self.recordings:
             self._verify(name)
         margins = self._graphs["h0"](self.symbols, state := ca.SX.sym("x", model.n))
-        parts = ca.vertcat(*(each for margin in ca.densify(margins).nonzeros() for each in branches(margin)))
+        split = [branches(margin) for margin in ca.densify(margins).nonzeros()]
+        parts = ca.vertcat(*(each for own in split for each in own))
+        self.owners = tuple(index for index, own in enumerate(split) for _ in own)
         self._graphs["branches"] = ca.Function("branches", [self.symbols, state], [parts])
         self._shapes["branches"] = (parts.numel(),)
 
@@ -78,7 +80,7 @@ class CompiledBackend(Backend):
         # CasADi's own evaluator drops a NaN from a minimum, so it is machine code that must agree. And the largest
         # examples can make any computation ill-conditioned, which shows in how far rounding moves torch's own answer.
         row = ca.SX.sym("row", table.shape[1])
-        traced = CompiledRoutine(self, row, graph(self.symbols, row))(table.numpy())
+        traced = CompiledRoutine(self, row, graph(self.symbols, row))(table.numpy(), own_parameters=False)
         nudges = torch.from_numpy(np.random.default_rng(0).normal(1, 1e-14, (6, *table.shape)))
         with np.errstate(invalid="ignore"):
             noise = np.abs([in_torch(table * each) - expected for each in nudges]).max(axis=0)

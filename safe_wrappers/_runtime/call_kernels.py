@@ -7,8 +7,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from .._arrays import Floats
-from .._jit import helper, kernel
-from .._span_kernels import Matrix, address, matrix
+from .jit import helper, inlined, kernel
+from .pointer_kernels import Matrix, Vector, address, matrix
 
 WORD = ir.IntType(64)
 SIGNATURE = ir.FunctionType(WORD, [WORD] * 4)
@@ -33,6 +33,12 @@ _call_address = intrinsic(_call)
 def run(routine: int, parameters: int, table: Matrix, result: Matrix) -> None:
     if _call_address(routine, parameters, address(table), address(result), len(table)) != 1:
         raise RoutineFailed
+
+
+@inlined
+def run_one(routine: int, row: Vector, result: Vector) -> None:
+    """For a formula that needs no model, and so cannot fail."""
+    _call_address(routine, 0, address(row), address(result), 1)
 
 
 @kernel

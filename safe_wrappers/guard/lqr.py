@@ -1,8 +1,8 @@
 """The backup for underactuated systems: LQR gains about an equilibrium, as high as the action bounds allow.
 
-Each rung of a ladder is the least-effort LQR whose cost grows at some rate, which puts its poles at that
-rate and needs no weights in the user's units. The feedback blends in the fastest rung that will not
-saturate. The top rung is nearly deadbeat, so plans come to rest instead of decaying for ever.
+Each level of a gain schedule is the least-effort LQR whose cost grows at some rate, which puts its poles at that
+rate and needs no weights in the user's units. The feedback blends in the fastest level that will not
+saturate. The top level is nearly deadbeat, so plans come to rest instead of decaying for ever.
 """
 
 from dataclasses import dataclass, field
@@ -18,22 +18,22 @@ from ..systems.model import constant, margins_at
 from ..systems.structure import Structure, probe_states
 from .linear import controllable
 
-FASTEST = 6.0  # decay per step of the top rung
-SLOWEST = 0.25  # decay per second, at or below which the ladder ends
+FASTEST = 6.0  # decay per step of the top level
+SLOWEST = 0.25  # decay per second, at or below which the gain schedule ends
 STARTS, NEWTON_STEPS = 24, 30
 
 
 @dataclass(frozen=True, eq=False)
-class Regulator:
+class LQRBackup:
     """Attributes:
-    entries: The state entries that it regulates. Inert ones are left out, so the system stops wherever it can,
+    entries: The state entries that it regulates. Cyclic ones are left out, so the system stops wherever it can,
         unless its actions are discrete and would leave it drifting.
     state: Their values at the equilibrium.
     action: The action that holds it.
-    gains: (rungs, m, entries), slowest first.
-    shapes: (rungs, entries, entries). A rung cannot saturate where error · shape · error ≤ 1.
-    travel: (n, entries), how far the inert entries go before a middling rung has removed an error.
-    decays: (rungs,), per step.
+    gains: (levels, m, entries), slowest first.
+    shapes: (levels, entries, entries). A level cannot saturate where error · shape · error ≤ 1.
+    travel: (n, entries), how far the cyclic entries go before a middling level has removed an error.
+    decays: (levels,), per step.
     point: The whole equilibrium, state and action.
     tensors: Formulas read these in place of the arrays of the same names, if a `Tuner` keeps them up to date.
     """
@@ -49,7 +49,7 @@ class Regulator:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
     def __call__(self, model: Model, x: Tensor, authority: Tensor, caution: Tensor) -> Tensor:
-        """With a caution of c, a rung is used only where it would take 1/c of the inputs' range."""
+        """With a caution of c, a level is used only where it would take 1/c of the inputs' range."""
         error, hold = self.error(x), self._read("action")
         pulls, sizes = self._read("gains") @ error, caution**2 * (self._read("shapes") @ error @ error)
         pull = pulls[0]
@@ -73,7 +73,7 @@ class Regulator:
         )
 
 
-def design_regulator(backend: Backend, structure: Structure, named: Floats | None) -> Regulator | None:
+def design_lqr(backend: Backend, structure: Structure, named: Floats | None) -> LQRBackup | None:
     """None where the derived backup can stop the system, or where there is no equilibrium."""
     model, moving = backend.model, structure.at_stake
     stages = max(2, structure.order)
@@ -90,10 +90,10 @@ def design_regulator(backend: Backend, structure: Structure, named: Floats | Non
         A, B = A[moving][:, moving], B[moving]
         if controllable(A, B, stages).shape == controllable(A, B, len(A)).shape:
             return None
-    return _regulator_at(backend, structure, point, slopes, backend.sample(_limits, point[None, : model.n])[0])
+    return _lqr_at(backend, structure, point, slopes, backend.sample(_limits, point[None, : model.n])[0])
 
 
-def redesign(backend: Backend, structure: Structure, named: Floats | None, first: Regulator) -> Regulator | None:
+def redesign(backend: Backend, structure: Structure, named: Floats | None, first: LQRBackup) -> LQRBackup | None:
     """For a model whose parameters have changed, from the equilibrium that it had. None if that is lost."""
     model, point = backend.model, first.point[None].copy()
     unknown = np.r_[structure.at_stake & (named is None), np.ones(model.m, bool)]
@@ -104,16 +104,14 @@ def redesign(backend: Backend, structure: Structure, named: Floats | None, first
         change = np.linalg.pinv(slopes[0, structure.at_stake][:, unknown], 1e-8) @ travel[0, structure.at_stake]
         point[0, unknown] -= change
         if (np.abs(change) <= 1e-8 * (1 + np.abs(point[0, unknown]))).all():
-            limits = backend.routine(_limits, model.n)(point[:, : model.n].copy())[0]
-            return _regulator_at(backend, structure, point[0], slopes[0], limits)
+            limits = backend.routine(_limits, model.n)(point[:, : model.n].copy(), own_parameters=False)[0]
+            return _lqr_at(backend, structure, point[0], slopes[0], limits)
     return None
 
 
-def _regulator_at(
-    backend: Backend, structure: Structure, point: Floats, slopes: Floats, limits: Floats
-) -> Regulator | None:
+def _lqr_at(backend: Backend, structure: Structure, point: Floats, slopes: Floats, limits: Floats) -> LQRBackup | None:
     model, moving, (x, u) = backend.model, structure.at_stake, np.split(point, [backend.model.n])
-    entries = np.flatnonzero(moving if model.choices else moving & ~structure.inert)
+    entries = np.flatnonzero(moving if model.choices else moving & ~structure.cyclic)
     A, B = np.eye(len(entries)) + slopes[entries][:, entries], slopes[entries, model.n :]
     basis = controllable(A, B, len(A))
     if not basis.size:
@@ -121,43 +119,43 @@ def _regulator_at(
     low, high = np.split(limits[: 2 * model.m], 2)
     spare = np.minimum(u - low, high - u)
     spare = np.where(np.isfinite(spare), spare, 10 * (1 + np.abs(u)))
-    rungs = _ladder(basis.T @ A @ basis, basis.T @ B * spare, model.dt)
-    if not rungs:
+    levels = _gain_schedule(basis.T @ A @ basis, basis.T @ B * spare, model.dt)
+    if not levels:
         return None
-    gains = np.array([spare[:, None] * gain @ basis.T for gain, _ in rungs.values()])
-    shapes = np.array([basis @ shape @ basis.T for _, shape in rungs.values()])
+    gains = np.array([spare[:, None] * gain @ basis.T for gain, _ in levels.values()])
+    shapes = np.array([basis @ shape @ basis.T for _, shape in levels.values()])
 
-    # A rung that one discrete action would throw out of its range only amplifies the chatter.
+    # A level that one discrete action would throw out of its range only amplifies the chatter.
     kicks = (B * spare).T * bool(model.choices and not model.disturbance)
     calm = np.sqrt(np.abs(kicks @ shapes * kicks).sum(axis=2)).sum(axis=1) <= 0.5
     calm[0] = True
-    decays, gains, shapes = np.array(list(rungs))[calm], gains[calm], shapes[calm]
+    decays, gains, shapes = np.array(list(levels))[calm], gains[calm], shapes[calm]
 
     gain = gains[np.abs(np.log(decays / (default_rate(model.dt) * model.dt))).argmin()]
     errors_to_come = basis @ np.linalg.inv(basis.T @ (np.eye(len(A)) - A + B @ gain) @ basis) @ basis.T
     travel = (slopes[:, entries] - slopes[:, model.n :] @ gain) @ errors_to_come
-    travel *= (moving & structure.inert)[:, None] * (np.abs(travel) > 1e-8 * np.abs(travel).max())
+    travel *= (moving & structure.cyclic)[:, None] * (np.abs(travel) > 1e-8 * np.abs(travel).max())
     if model.choices:  # it goes home rather than stopping, and its rows are not used
         travel *= 0
-    return Regulator(entries.tolist(), x[entries], u, gains, shapes, travel, decays, point)
+    return LQRBackup(entries.tolist(), x[entries], u, gains, shapes, travel, decays, point)
 
 
-def _ladder(A: Floats, B: Floats, dt: float) -> dict[float, tuple[Floats, Floats]]:
-    """The gain and the shape of each rung by its decay per step, for inputs within ±1."""
+def _gain_schedule(A: Floats, B: Floats, dt: float) -> dict[float, tuple[Floats, Floats]]:
+    """The gain and the shape of each level by its decay per step, for inputs within ±1."""
     from scipy.linalg import solve_discrete_are  # slow to import, and few systems need it
 
-    rungs, inputs = {}, np.eye(B.shape[1])
+    levels, inputs = {}, np.eye(B.shape[1])
     for decay in FASTEST / 2.0 ** np.arange(max(8, np.log2(FASTEST / (SLOWEST * dt))))[::-1]:
         grown = A * np.exp(decay / 2)
         try:
             cost = solve_discrete_are(grown, B, np.zeros_like(A), inputs)
-        except (np.linalg.LinAlgError, ValueError):  # a pole lies on this rung's rate, or the gain is extreme
+        except (np.linalg.LinAlgError, ValueError):  # a pole lies on this level's rate, or the gain is extreme
             continue
         gain = np.linalg.solve(inputs + B.T @ cost @ B, B.T @ cost @ A)
         if np.abs(np.linalg.eigvals(A - B @ gain)).max() < 1:
             largest_input = np.diag(gain @ np.linalg.pinv(cost, 1e-14, hermitian=True) @ gain.T).max()
-            rungs[decay] = gain, cost * largest_input
-    return rungs
+            levels[decay] = gain, cost * largest_input
+    return levels
 
 
 def find_equilibrium(backend: Backend, structure: Structure, named: Floats | None, far: bool = False) -> Floats | None:
@@ -208,9 +206,9 @@ def find_equilibrium(backend: Backend, structure: Structure, named: Floats | Non
                 f"best, {actions[0].tolist()}, moves it by {travel.max():.2g} a step. Name another state."
             )
         return np.array(points[0])
-    pinned = ~(structure.reads & structure.inert).any(axis=1)  # the other margins depend on where it stops
+    pinned = ~(structure.reads & structure.cyclic).any(axis=1)  # the other margins depend on where it stops
     usable = points[held & (margins[:, pinned] > 0).all(axis=1)]
-    distances = np.linalg.norm(usable[:, : model.n][:, moving & ~structure.inert], axis=1)
+    distances = np.linalg.norm(usable[:, : model.n][:, moving & ~structure.cyclic], axis=1)
     return np.array(usable[distances.round(6).argmin()]) if len(usable) else None
 
 

@@ -7,63 +7,63 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .._runtime.interval import Interval
+from .._runtime.records import Layout, Record
 from ..systems import Backend, Model, System
-from ..systems.interval import Interval
-from ..systems.model import Record, StateFunction
+from ..systems.model import StateFunction
 from ..systems.structure import Structure
 from .clearance import Margins, judge
-from .kernels import FAILED, FOR_HORIZON
 from .path import Course, Progress, next_arc
-from .rounding import room_at
+from .plan import FAILED, FOR_HORIZON
+from .rounding import rounding_tolerance
 
 
 @dataclass(frozen=True)
-class Encounter(Record):
+class PairCheck(Record):
     """`swarm_kernels` fills these fields by position. Each vector has the two agents' entries end to end."""
 
     verdict: Tensor  # zero while it runs
     elapsed: Tensor
-    piece: Tensor
-    floor: Tensor  # clearance to keep, unless the pair has less at present
+    substep: Tensor
+    least_clearance: Tensor  # clearance to keep, unless the pair has less at present
     action: Tensor
     state: Tensor
     present: Tensor  # the state that the plans start from
     magnitudes: Tensor
-    course: Tensor  # packed
+    course: Course
+
+    @staticmethod
+    def layout(model: Model) -> Layout["PairCheck"]:
+        n = model.n
+        return Layout.of(PairCheck, action=model.m, state=n, present=n, magnitudes=n, course=Course.layout(model))
 
 
 @dataclass(frozen=True)
-class FollowEncounter:
-    """The formula that takes an encounter one piece further. Margins that are crossed already do not count."""
+class CheckPair:
+    """The formula that takes a pair check one substep further. Margins that are crossed already do not count."""
 
     structure: Structure
     symmetric: bool
 
     @staticmethod
-    def of(pair: System) -> "FollowEncounter":
+    def of(pair: System) -> "CheckPair":
         backend = pair.backend()
-        return FollowEncounter(pair.structure, backend.once(_is_symmetric, lambda: _is_symmetric(backend)))
+        return CheckPair(pair.structure, backend.once(_is_symmetric, lambda: _is_symmetric(backend)))
 
     def __call__(self, model: Model, row: Tensor) -> Tensor:
         if not self.symmetric:
             model = replace(model, branches=partial(_in_both_orders, model.branches))
-        now = Encounter.unpack(row, self._shapes(model))
+        now = PairCheck.layout(model).unpack(row)
         present = Margins.over(
-            model, Interval(now.present, now.present), room_at(now.present, now.magnitudes)
+            model, Interval(now.present, now.present), rounding_tolerance(now.present, now.magnitudes)
         ).clearance
-        floor = torch.where(present < 0, -math.inf, torch.minimum(present, now.floor))
-        progress = Progress(now.elapsed, now.piece, now.state, Course.unpack(now.course, Course.shapes(model)))
+        least_clearance = torch.where(present < 0, -math.inf, torch.minimum(present, now.least_clearance))
+        progress = Progress(now.elapsed, now.substep, now.state, now.course)
         arc = next_arc(model, self.structure, progress, now.action, now.magnitudes)
-        judged = judge(model, arc, room_at(now.state, now.magnitudes), floor, -math.inf)
+        judged = judge(model, arc, rounding_tolerance(now.state, now.magnitudes), least_clearance, -math.inf)
         after, ends = arc.next(model, judged.halve)
         verdict = torch.where(judged.failed, FAILED, torch.where(ends, FOR_HORIZON, 0.0))
-        return replace(now, verdict=verdict, **vars(after) | {"course": after.course.pack()}).pack()
-
-    def size(self, model: Model) -> int:
-        return sum(map(math.prod, self._shapes(model)))
-
-    def _shapes(self, model: Model) -> list[tuple[int, ...]]:
-        return [*[()] * 4, (model.m,), *[(model.n,)] * 3, (sum(map(math.prod, Course.shapes(model))),)]
+        return replace(now, verdict=verdict, **vars(after)).pack()
 
 
 def _in_both_orders(margins: StateFunction, x: Tensor) -> Tensor:

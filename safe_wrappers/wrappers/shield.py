@@ -1,5 +1,6 @@
 """What every wrapper does to an action on its way to the environment, and checks before it will."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arrays import Flags, Floats
-from ..filters import SafetyFilter, make_filter
+from ..filters import FilterResult, SafetyFilter, make_filter
 from ..systems import AnySystem, System, reported_system
 from ..systems.family import summarise
 from .actions import DiscreteActions, fit_system
@@ -26,8 +27,8 @@ Passage = tuple[Any, NDArray[Any], Info]
 """The action to execute, the same as the system's inputs, and the entries that the wrapper adds to `info`."""
 
 
-class Gate:
-    """The environments' states and filters, and a watch on their models."""
+class Shield:
+    """The environments' states and filters, and a monitor on their models."""
 
     def __init__(
         self, below: Below, filter: FilterChoice, guard: bool | None, state: StateReader | None, penalty: float
@@ -38,6 +39,8 @@ class Gate:
                 f"{type(filter).__name__}. For a System, pass sw.DYSFilter(system)."
             )
         below.check()
+        if inspect.isfunction(filter) and filter.__code__.co_argcount - len(filter.__defaults__ or ()) > 1:
+            raise TypeError("A filter function takes one System. For a barrier, pass sw.SafetyFilter(system, barrier).")
         self._below, self._choice, self._guard = below, filter, guard
         self._fleet: Fleet | None = None
         self._groups = self.fleet.groups()
@@ -69,7 +72,14 @@ class Gate:
         result = filter(state, nominal)
         safe, as_action = result.action, actions.as_action
         correction = math.dist(safe.tolist(), nominal.tolist()) if nominal.ndim == 1 else _distances(safe, nominal)
-        return as_action(safe, ()), safe, _entries(as_action(safe, ()), result.status, correction, result.stalled)
+        return as_action(safe, ()), safe, _entries(as_action(safe, ()), result, correction)
+
+    def plan(self, state: Floats, action: Any) -> Floats | None:
+        """After `one`, the states of the plan that the guard has chosen for a single agent."""
+        filter, actions = self._groups[0][:2]
+        if not filter.guard or len(self._inputs) > 1:
+            return None
+        return filter.explain(state, actions.as_inputs(action, ())).trajectory
 
     def many(self, states: Floats, actions: Any, live: Flags | None = None) -> Passage:
         """The actions of rows that are not live are expected to be ignored, but are filtered in case they are not."""
@@ -98,13 +108,13 @@ class Gate:
         self._groups = self.fleet.groups()
         return self._by_group(allowed, self.states.read())  # type: ignore[no-any-return]
 
-    def watch(self, states: Floats, inputs: NDArray[Any], arrived: Floats, known: Flags | None = None) -> Info:
+    def monitor(self, states: Floats, inputs: NDArray[Any], arrived: Floats, known: Flags | None = None) -> Info:
         """The entries of `info` that say how well the model predicted a step, with zeros where it is not known."""
         if self.states.reports or (known is not None and not known.any()):
             return {}
         if len(self._groups) == 1:
-            return self._groups[0].watch(states, inputs, arrived, known)
-        return self._by_group(lambda group, *own: group.watch(*own), states, inputs, arrived, known)  # type: ignore[no-any-return]
+            return self._groups[0].monitor(states, inputs, arrived, known)
+        return self._by_group(lambda group, *own: group.monitor(*own), states, inputs, arrived, known)  # type: ignore[no-any-return]
 
     def penalised(self, reward: Any, entries: dict[str, Any]) -> Any:
         """One reward or a batch, less the penalty. A swarm pays the mean of its agents'."""
@@ -233,15 +243,16 @@ def _filter(group: Group, states: Floats, actions: Any, live: Flags | None) -> P
         result = group.filter.filter_batch(states, nominal, heeded=live)
     safe, correction = result.action, _distances(result.action, nominal)
     correction = correction if live is None else (correction.T * live).T
-    return as_action(safe, batch), safe, _entries(as_action(safe, batch), result.status, correction, result.stalled)
+    return as_action(safe, batch), safe, _entries(as_action(safe, batch), result, correction)
 
 
-def _entries(action: Any, status: Any, correction: Any, stalled: Any) -> dict[str, Any]:
+def _entries(action: Any, result: FilterResult, correction: Any) -> dict[str, Any]:
     return {
         "executed_action": action,
-        "filter_status": status,
+        "filter_status": result.status,
         "filter_correction": correction,
-        "filter_stalled": stalled,
+        "filter_stalled": result.stalled,
+        "filter_margin": result.margin,
     }
 
 
