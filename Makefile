@@ -25,7 +25,7 @@ lint: $(VENV)/ready
 bench: $(VENV)/ready
 	$(BIN)/pip install --quiet --constraint requirements.txt --editable ".[bench]"
 	$(BIN)/pip install --quiet --no-deps qpth==0.0.18  # it declares numpy<2, but runs on 2
-	for name in interfaces layer layer_memory layer_study step training startup safety falsify swarm_speed swarm_safety \
+	for name in interfaces layer layer_memory layer_parts layer_study step training startup safety falsify swarm_speed swarm_safety \
 		gcbf routes other_envs learned_models export; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 $(VENV)/ready: requirements.txt pyproject.toml
