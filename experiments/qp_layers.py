@@ -6,7 +6,6 @@ Each gets what ours does: only the rows that can bind, with the same buffer and 
 import torch
 
 from safe_wrappers.filters.base import SWARM_SIDESTEP
-from safe_wrappers.filters.program import Constraints
 from safe_wrappers.filters.sidestep import sidestepped
 from safe_wrappers.sb3 import SharedPolicy
 
@@ -69,7 +68,7 @@ class LayerPolicy(SharedPolicy):
         raw = super().act(obs, explores=explores)[0]
         (rows, b), flat = self.filter.rows(obs["state"]), raw.flatten(1)
         limit = torch.ones(flat.shape, dtype=b.dtype)
-        turned = sidestepped(flat, Constraints(rows, b, -limit, limit), raw.shape[-1], SWARM_SIDESTEP)
+        turned = sidestepped(flat.double(), rows, b, -limit, limit, SWARM_SIDESTEP)
         A = torch.zeros(*b.shape, flat.shape[1], dtype=b.dtype).scatter_add(2, rows.columns, rows.values)
         length = torch.linalg.vector_norm(rows.values, dim=2)
         length, b = torch.where(length > 0, length, 1.0), torch.where(length > 0, b, 1.0)
