@@ -11,6 +11,7 @@ import safe_wrappers.sb3
 
 MODULES = (safe_wrappers, safe_wrappers.vector, safe_wrappers.sb3, safe_wrappers.export)
 INTERNAL = {"agility", "backend", "backends", "contact", "latest_backend", "program", "twin", "with_actions", "within"}
+INTERNAL |= {"is_by_row"}
 INTERNAL |= {"act", "check", "env_method", "example", "forward", "get_extra_state", "mean_action", "origin", "recheck"}
 
 

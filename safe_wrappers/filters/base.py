@@ -105,6 +105,11 @@ class SafetyFilter:
         """Whether it certifies its actions."""
         return self._method.guard
 
+    @property
+    def is_by_row(self) -> bool:
+        """Whether each row of a batch has a model of its own, so that a call must have them all, in order."""
+        return isinstance(self.source, System) and self.source.latest_backend.stride > 0
+
     def __call__(self, state: Values, action: Values) -> FilterResult:
         """Filter one state (n,) and action (m,), or batches of them whose shapes broadcast.
 
@@ -267,9 +272,7 @@ class SafetyFilter:
 
     def _warn_unsafe(self, state: Floats, action: Floats, agent: int) -> None:
         self._warned, reason = True, ""
-        if not (
-            isinstance(self.source, System) and self.source.latest_backend.stride
-        ):  # whose rows have no model alone
+        if not self.is_by_row:  # such a row has no model alone
             why = self.explain(state, action, agent=None if self._is_single else agent)
             reason = ("" if self._is_single else f" For agent {agent}:") + f" {why}"
         warnings.warn(

@@ -42,7 +42,7 @@ class FilterResult:
     @property
     def certified(self) -> Any:
         """(...), the guard's verdict. Always false with the guard off."""
-        return self._shown((self._codes & (STATUSES - 1) != _UNSAFE) & (self._horizon > 0))
+        return self._shown(self._is_certified())
 
     @property
     def feasible(self) -> Any:
@@ -66,9 +66,11 @@ class FilterResult:
         """(...), the seconds for which the certificate holds: infinity if its plan ends in a terminal set, the
         system's horizon if not, and 0 with no certificate.
         """
-        certified = (self._codes & (STATUSES - 1) != _UNSAFE) & (self._horizon > 0)
-        seconds = np.where(certified, np.where(self._codes & _LASTING, np.inf, self._horizon), 0.0)
+        seconds = np.where(self._is_certified(), np.where(self._codes & _LASTING, np.inf, self._horizon), 0.0)
         return float(seconds) if type(self._codes) is int else self._shown(seconds)
+
+    def _is_certified(self) -> Any:
+        return (self._codes & (STATUSES - 1) != _UNSAFE) & (self._horizon > 0)
 
     def _shown(self, values: Any) -> Any:
         return like(values, self.action) if isinstance(self.action, Tensor) else values

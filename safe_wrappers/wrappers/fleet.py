@@ -25,11 +25,6 @@ class Group(NamedTuple):
     monitor: ModelMonitor
     rows: Any = None
 
-    @property
-    def is_by_row(self) -> bool:
-        """Whether each row of a batch has a model of its own, so that a call must have them all, in order."""
-        return isinstance(self.filter.source, System) and self.filter.source.latest_backend.stride > 0
-
     @staticmethod
     def of(filter: SafetyFilter, space: gym.Space[Any]) -> "Group":
         filter = fit(filter, space)

@@ -1,4 +1,4 @@
-"""The compiled part of `watch`."""
+"""The compiled part of `monitor`."""
 
 from typing import NamedTuple
 

@@ -99,7 +99,7 @@ class Shield:
             if not isinstance(group.actions, DiscreteActions):
                 raise TypeError("action_masks() is for Discrete action spaces. For a Box, see filter.rows(state).")
             choices = group.actions.choices
-            if group.is_by_row:
+            if group.filter.is_by_row:
                 executed = np.stack([group.filter(states, choice).action for choice in choices], axis=-2)
             else:
                 executed = group.filter(states[..., None, :], choices).action
@@ -143,7 +143,7 @@ class Shield:
         """Which of some environments are in a state that the guard does not certify."""
 
         def doomed(group: Group, states: Floats, fresh: Flags) -> Flags:
-            rows, found = slice(None) if group.is_by_row else fresh, np.zeros_like(fresh)
+            rows, found = slice(None) if group.filter.is_by_row else fresh, np.zeros_like(fresh)
             if fresh.any():
                 found[rows] = ~group.filter.certifies(states[rows]).all(axis=tuple(range(1, len(self._inputs))))
             return found & fresh
@@ -234,11 +234,10 @@ class Shield:
 
 def _filter(group: Group, states: Floats, actions: Any, live: Flags | None) -> Passage:
     batch, as_action = (len(states),), group.actions.as_action
+    nominal = group.actions.as_inputs(actions, batch)
     if live is None:
-        nominal = group.actions.as_inputs(actions, batch)
         result = group.filter(states, nominal)
     else:  # an ended episode may have left its state or its action NaN
-        nominal = group.actions.as_inputs(actions, batch)
         states, nominal = (np.where(np.isfinite(each.T) | live, each.T, 0).T for each in (states, nominal))
         result = group.filter.filter_batch(states, nominal, heeded=live)
     safe, correction = result.action, _distances(result.action, nominal)
